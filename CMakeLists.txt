@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_cudnn_ops LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
+  xla_ffi/device.cc
+  xla_ffi/graph.cc
+  xla_ffi/handler.cc
+  xla_ffi/libraries.cc
+  xla_ffi/module.cc
+  xla_ffi/plan.cc
+  xla_ffi/program.cc
+  xla_ffi/tensor.cc
+  xla_ffi/view.cc
+)
+
+# Adds a header folder of a build requirement. No CUDA toolkit is used, and nothing of CUDA is linked.
+function(include_from_package package folder)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+      "from importlib.metadata import distribution; print(distribution('${package}').locate_file('${folder}'))"
+    OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY
+  )
+  target_include_directories(_xla_ffi SYSTEM PRIVATE "${path}")
+endfunction()
+
+include_from_package(jaxlib jaxlib/include)
+include_from_package(nvidia-cudnn-frontend include)
+include_from_package(nvidia-cudnn-jit-cu12 nvidia/cudnn_jit/include)
+include_from_package(nvidia-cuda-runtime-cu12 nvidia/cuda_runtime/include)
+include_from_package(nvidia-cuda-nvcc-cu12 nvidia/cuda_nvcc/include)
+include_from_package(nvidia-cuda-cccl-cu12 nvidia/cuda_cccl/include)
+include_from_package(nvidia-cuda-nvrtc-cu12 nvidia/cuda_nvrtc/include)
+
+target_compile_definitions(_xla_ffi PRIVATE NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING)
+# cuDNN has deprecated the only routines that take float64.
+target_compile_options(_xla_ffi PRIVATE -Wall -Wextra -Wno-deprecated-declarations)
+target_link_libraries(_xla_ffi PRIVATE ${CMAKE_DL_LIBS})
+
+install(TARGETS _xla_ffi LIBRARY DESTINATION jax_cudnn_ops)

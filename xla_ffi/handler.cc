@@ -1,0 +1,97 @@
+#include "handler.h"
+
+#include "program.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_cudnn_ops {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// One call site of one executable, which thereby owns its plans.
+struct CallSite {
+  explicit CallSite(std::string_view text) : program(text) {}
+
+  static inline ffi::TypeId id = {};
+  Program program;
+};
+
+template <typename Body>
+ffi::Error CatchErrors(Body body) noexcept {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_cudnn_ops: ") + error.what());
+  } catch (...) {
+    return ffi::Error::Internal("jax_cudnn_ops: unknown exception");
+  }
+}
+
+template <typename T>
+T Unwrap(ffi::ErrorOr<T> value) {
+  if (value.has_error()) throw std::invalid_argument(value.error().message());
+  return *value;
+}
+
+Buffer Describe(const ffi::AnyBuffer& buffer) {
+  Require(buffer.dimensions().size() > 0, "a buffer lacks the axis of groups");
+  return {static_cast<char*>(buffer.untyped_data()),
+          static_cast<XLA_FFI_DataType>(buffer.element_type()), buffer.dimensions()[0],
+          static_cast<int64_t>(buffer.element_count())};
+}
+
+ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::RemainingArgs, ffi::RemainingRets,
+                                                    std::string_view program) {
+  std::unique_ptr<CallSite> site;
+  const ffi::Error error = CatchErrors([&] { site = std::make_unique<CallSite>(program); });
+  if (error.failure()) return ffi::Unexpected(error);
+  return site;
+}
+
+// Runs before every execution and outside stream capture, so handles and plans are made here.
+ffi::Error Initialize(int32_t device, CallSite* site, ffi::RemainingArgs, ffi::RemainingRets) {
+  return CatchErrors([&] { site->program.Prepare(Device::Get(device)); });
+}
+
+ffi::Error Execute(int32_t device, CUstream stream, CallSite* site, ffi::RemainingArgs operands,
+                   ffi::RemainingRets results) {
+  return CatchErrors([&] {
+    std::vector<Buffer> buffers;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      buffers.push_back(Describe(Unwrap(operands.get<ffi::AnyBuffer>(i))));
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      buffers.push_back(Describe(*Unwrap(results.get<ffi::AnyBuffer>(i))));
+    }
+    site->program.Run(Device::Get(device), stream, buffers);
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(
+    kInstantiate, Instantiate,
+    ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attr<std::string_view>("program"));
+
+XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
+                       ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Ctx<ffi::State<CallSite>>()
+                           .RemainingArgs()
+                           .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Ctx<ffi::PlatformStream<CUstream>>()
+                           .Ctx<ffi::State<CallSite>>()
+                           .RemainingArgs()
+                           .RemainingRets(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+constexpr XLA_FFI_TypeInfo kStateInfo = ffi::MakeTypeInfo<CallSite>();
+
+}  // namespace
+
+Handler GetHandler() { return {kInstantiate, kInitialize, kExecute, &CallSite::id, &kStateInfo}; }
+
+}  // namespace jax_cudnn_ops

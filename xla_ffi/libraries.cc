@@ -1,0 +1,99 @@
+#include "libraries.h"
+
+#include <dlfcn.h>
+
+#include <cstdio>
+
+namespace jax_cudnn_ops {
+namespace {
+
+// The oldest cuDNN whose results have been checked; it accepts some graphs that it gets wrong.
+constexpr size_t kOldestCudnn = 91900;
+
+constexpr char kRemedy[] =
+    "Run: pip install --upgrade 'nvidia-cudnn-cu13>=9.19' (nvidia-cudnn-cu12 for CUDA 12).";
+
+void* Open(const char* name) {
+  void* loaded = dlopen(name, RTLD_NOW | RTLD_NOLOAD);
+  return loaded ? loaded : dlopen(name, RTLD_NOW);
+}
+
+void* OpenCudnn() {
+  void* library = Open("libcudnn.so.9");
+  if (!library) {
+    throw std::runtime_error(std::string("cuDNN 9 was not found (") + dlerror() + "). " + kRemedy);
+  }
+  const size_t version =
+      reinterpret_cast<decltype(&cudnnGetVersion)>(FindSymbol(library, "cudnnGetVersion"))();
+  if (version < kOldestCudnn) {
+    throw std::runtime_error("cuDNN " + std::to_string(version / 10000) + "." +
+                             std::to_string(version / 100 % 100) +
+                             " is too old: 9.19 or later is needed. " + kRemedy);
+  }
+  return library;
+}
+
+void* OpenDriver() {
+  void* library = Open("libcuda.so.1");
+  if (!library) {
+    throw std::runtime_error(std::string("The NVIDIA driver was not found (") + dlerror() + ").");
+  }
+  return library;
+}
+
+template <typename Status>
+void WarnOfFailure(Status status, const char* call) noexcept {
+  try {
+    Check(status, call);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "jax_cudnn_ops: %s\n", error.what());
+  }
+}
+
+}  // namespace
+
+void* CudnnLibrary() {
+  static void* const library = OpenCudnn();
+  return library;
+}
+
+void* DriverLibrary() {
+  static void* const library = OpenDriver();
+  return library;
+}
+
+void* FindSymbol(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (!symbol) throw std::runtime_error(dlerror());
+  return symbol;
+}
+
+std::string CudnnPath() {
+  Dl_info info;
+  return dladdr(FindSymbol(CudnnLibrary(), "cudnnGetVersion"), &info) ? info.dli_fname : "";
+}
+
+void Check(cudnnStatus_t status, const char* call) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  char detail[1024] = {};
+  JCO_CUDNN_SYMBOL(cudnnGetLastErrorString)(detail, sizeof(detail));
+  const std::string message = std::string(call) + " failed with " +
+                              JCO_CUDNN_SYMBOL(cudnnGetErrorString)(status) + ": " + detail;
+  if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED) throw Unsupported(message);
+  throw std::runtime_error(message);
+}
+
+void Check(CUresult status, const char* call) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  if (JCO_DRIVER_SYMBOL(cuGetErrorString)(status, &text) != CUDA_SUCCESS) text = "unknown error";
+  throw std::runtime_error(std::string(call) + " failed: " + text);
+}
+
+void Warn(cudnnStatus_t status, const char* call) noexcept { WarnOfFailure(status, call); }
+
+void Warn(CUresult status, const char* call) noexcept {
+  if (status != CUDA_ERROR_DEINITIALIZED) WarnOfFailure(status, call);
+}
+
+}  // namespace jax_cudnn_ops

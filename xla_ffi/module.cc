@@ -1,0 +1,53 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <optional>
+
+#include "handler.h"
+#include "program.h"
+
+namespace nb = nanobind;
+
+namespace jax_cudnn_ops {
+namespace {
+
+nb::dict Stages() {
+  const Handler handler = GetHandler();
+  nb::dict stages;
+  stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(handler.instantiate));
+  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(handler.initialize));
+  stages["execute"] = nb::capsule(reinterpret_cast<void*>(handler.execute));
+  return stages;
+}
+
+nb::dict StateType() {
+  const Handler handler = GetHandler();
+  nb::dict type;
+  type["type_id"] = nb::capsule(handler.state_id);
+  type["type_info"] = nb::capsule(handler.state_info);
+  return type;
+}
+
+std::optional<std::string> Refusal(const std::string& program, int device) {
+  try {
+    Program(program).Prepare(Device::Get(device));
+    return std::nullopt;
+  } catch (const Unsupported& refusal) {
+    return refusal.what();
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_xla_ffi, module) {
+  module.def("stages", Stages);
+  module.def("state_type", StateType);
+  module.def("refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
+  module.def("plans_built", PlansBuilt);
+  module.def("cudnn_path", CudnnPath);
+  module.def("cudnn_version", [] { return JCO_CUDNN_SYMBOL(cudnnGetVersion)(); });
+  module.def("cuda_version", [] { return JCO_CUDNN_SYMBOL(cudnnGetCudartVersion)(); });
+}
+
+}  // namespace jax_cudnn_ops

@@ -1,0 +1,52 @@
+// A cuDNN routine made ready for one set of tensors on one GPU, and the cache of them.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "device.h"
+#include "json.h"
+#include "view.h"
+
+namespace jax_cudnn_ops {
+
+struct Launch {
+  cudnnHandle_t handle;
+  CUstream stream;
+  std::vector<void*> tensors;
+  void* workspace;
+  size_t workspace_bytes;
+};
+
+class Plan {
+ public:
+  virtual ~Plan() = default;
+  // Enqueues the work. It may be captured, so it must not allocate or synchronise.
+  virtual void Run(const Launch& launch) const = 0;
+};
+
+struct PlanRequest {
+  const Json& parameters;
+  const Views& tensors;
+  size_t workspace_bytes;
+  cudnnHandle_t handle;
+
+  // Throws unless the call has this much workspace.
+  void NeedWorkspace(size_t bytes) const;
+};
+
+using Planner = std::unique_ptr<Plan>(const PlanRequest&);
+
+Planner PlanGraph;
+Planner PlanActivation, PlanOpTensor, PlanReduce, PlanTransform, PlanZero;
+
+Planner* FindPlanner(const Json& routine);
+
+// Returns the plan for `description`, building it unless it is in use or was used lately.
+std::shared_ptr<const Plan> GetPlan(Device& device, const Json& description,
+                                    size_t workspace_bytes);
+
+// How many plans this process has built.
+int64_t PlansBuilt();
+
+}  // namespace jax_cudnn_ops

@@ -1,0 +1,99 @@
+#include "program.h"
+
+namespace jax_cudnn_ops {
+namespace {
+
+Json Parse(std::string_view text) {
+  // Copying and printing JSON recurse, so deep nesting would overflow the stack.
+  return Json::parse(text, [](int depth, Json::parse_event_t, Json&) {
+    Require(depth < 16, "nested too deeply");
+    return true;
+  });
+}
+
+}  // namespace
+
+Program::Program(std::string_view text) {
+  const Json program = Parse(text);
+  AllowFields(program, {"buffers", "steps"});
+  for (const Json& buffer : List(program.at("buffers"))) {
+    AllowFields(buffer, {"dtype", "elements"});
+    buffers_.push_back(
+        {ElementType::Parse(buffer.at("dtype")), Integer(buffer.at("elements"), 0, kMaxElements)});
+  }
+  Require(!buffers_.empty() && buffers_.back().element.bytes == 1,
+          "the last buffer is the workspace");
+  for (const Json& step : List(program.at("steps"))) steps_.push_back(ParseStep(step));
+  Require(!steps_.empty(), "there is no step");
+}
+
+Program::Step Program::ParseStep(const Json& step) const {
+  AllowFields(step, {"plan", "bindings"});
+  const Json& plan = step.at("plan");
+  AllowFields(plan, {"routine", "tensors", "parameters"});
+  FindPlanner(plan.at("routine"));
+  const Views views = ParseViews(plan.at("tensors"));
+  const Json& places = List(step.at("bindings"));
+  Require(places.size() == views.size(), "each tensor has one binding");
+
+  std::vector<Binding> bindings;
+  for (size_t i = 0; i < views.size(); ++i) {
+    AllowFields(places[i], {"buffer", "offset"});
+    const size_t index = Integer(places[i].at("buffer"), 0, buffers_.size() - 1);
+    const int64_t offset = Integer(places[i].at("offset"), 0, kMaxElements);
+    const BufferType& buffer = buffers_[index];
+    Require(views[i].type.xla == buffer.element.xla, "a tensor has the dtype of its buffer");
+    Require(offset + views[i].Span() <= buffer.elements, "a tensor lies inside its buffer");
+    bindings.push_back({index, offset * buffer.element.bytes, views[i].alignment});
+  }
+  return {plan, std::move(bindings)};
+}
+
+void Program::CheckBuffers(const std::vector<Buffer>& buffers) const {
+  Require(buffers.size() == buffers_.size(), "the call has another number of buffers");
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    Require(buffers[i].dtype == buffers_[i].element.xla, "a buffer has another dtype");
+    Require(buffers[i].groups == buffers[0].groups, "the buffers differ in their groups");
+    Require(buffers[i].elements == buffers[i].groups * buffers_[i].elements,
+            "a buffer has another size");
+  }
+}
+
+const Program::Plans& Program::PlansFor(Device& device) {
+  {
+    const std::lock_guard lock(mutex_);
+    const auto entry = plans_.find(device.ordinal);
+    if (entry != plans_.end()) return entry->second;
+  }
+  Plans plans;
+  for (const Step& step : steps_) plans.push_back(GetPlan(device, step.plan, WorkspaceBytes()));
+  const std::lock_guard lock(mutex_);
+  return plans_.emplace(device.ordinal, std::move(plans)).first->second;
+}
+
+void Program::Prepare(Device& device) { PlansFor(device); }
+
+void Program::Run(Device& device, CUstream stream, const std::vector<Buffer>& buffers) {
+  CheckBuffers(buffers);
+  const Plans& plans = PlansFor(device);
+  const Handle::Lease handle = device.launching.Acquire();
+  JCO_CUDNN(cudnnSetStream, handle.get(), stream);
+
+  Launch launch{handle.get(), stream, {}, buffers.back().data, WorkspaceBytes()};
+  for (int64_t group = 0; group < buffers[0].groups; ++group) {
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      launch.tensors.clear();
+      for (const Binding& binding : steps_[i].bindings) {
+        const BufferType& type = buffers_[binding.buffer];
+        char* data = buffers[binding.buffer].data + group * type.elements * type.element.bytes +
+                     binding.byte_offset;
+        Require(reinterpret_cast<uintptr_t>(data) % binding.alignment == 0,
+                "a tensor is less aligned than it claims");
+        launch.tensors.push_back(data);
+      }
+      plans[i]->Run(launch);
+    }
+  }
+}
+
+}  // namespace jax_cudnn_ops
