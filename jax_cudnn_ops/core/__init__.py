@@ -1,0 +1,1 @@
+"""Private. What all ops share: primitive rules, sharding, options and the custom call."""

@@ -1,0 +1,134 @@
+"""Checks that bring arguments to canonical form, or say what is wrong and how to mend it."""
+
+import functools
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Shape = tuple[int, ...]
+
+
+def array(op: str, name: str, value: Any) -> Array:
+    """Converts to a JAX array. A Python scalar stays weakly typed."""
+    try:
+        converted = None if value is None else jnp.asarray(value)
+    except (TypeError, ValueError):
+        converted = None
+    if converted is None or not is_numeric(converted.dtype):
+        raise TypeError(
+            f"{op}: {name} must be an array of numbers, got {_describe(value)}. "
+            "Pass a JAX or NumPy array."
+        )
+    return converted
+
+
+def arrays(op: str, values: Any) -> list[Array]:
+    if not isinstance(values, Sequence):
+        raise TypeError(
+            f"{op}: arrays must be a list or tuple of arrays, got {_describe(values)}. "
+            "Write [x, y], or list(x) for the rows of one array."
+        )
+    if not values:
+        raise ValueError(f"{op}: arrays must hold at least one array, got none. Pass one or more.")
+    return [array(op, f"arrays[{i}]", value) for i, value in enumerate(values)]
+
+
+def scalar(op: str, name: str, value: Any) -> Array:
+    converted = array(op, name, value)
+    if converted.shape:
+        raise ValueError(
+            f"{op}: {name} must be a scalar, got shape {converted.shape}. "
+            'To multiply by an array use binary(x, y, "mul").'
+        )
+    return converted
+
+
+def scale(op: str, name: str, value: Any) -> list[Array]:
+    """Returns the factors to multiply by: none for a Python 1, so that integers stay integers."""
+    return [] if type(value) in (int, float) and value == 1 else [scalar(op, name, value)]
+
+
+def integer(op: str, name: str, value: Any, *, minimum: int | None = None) -> int:
+    try:
+        result = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        result = None
+    if result is None:
+        raise TypeError(
+            f"{op}: {name} must be a static integer, got {_describe(value)}. "
+            "Pass a Python int, and under jit mark it static."
+        )
+    if minimum is not None and result < minimum:
+        raise ValueError(
+            f"{op}: {name} must be at least {minimum}, got {result}. Pass a larger one."
+        )
+    return result
+
+
+def axis(op: str, value: Any, shape: Shape, *, name: str = "axis") -> int:
+    index, rank = integer(op, name, value), len(shape)
+    if not -rank <= index < rank:
+        fix = f"Pass one from {-rank} to {rank - 1}." if rank else "A scalar has none: add one."
+        raise ValueError(f"{op}: {name} must be an axis of shape {shape}, got {index}. {fix}")
+    return index % rank
+
+
+def axes(op: str, value: Any, shape: Shape, *, name: str = "axis") -> tuple[int, ...]:
+    """One axis or several, in the order given."""
+    values = value if is_sequence(value) else [value]
+    indices = tuple(axis(op, item, shape, name=name) for item in values)
+    if len(set(indices)) < len(indices):
+        raise ValueError(
+            f"{op}: {name} must not repeat an axis of shape {shape}, got {tuple(values)}. "
+            "Name each axis once."
+        )
+    return indices
+
+
+def choice(op: str, name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"{op}: {name} must be a known name, got {value!r}. "
+            f"Pass one of {', '.join(map(repr, choices))}."
+        )
+    return value
+
+
+def broadcast_shape(op: str, operands: Sequence[Array]) -> Shape:
+    shapes = [operand.shape for operand in operands]
+    try:
+        return jnp.broadcast_shapes(*shapes)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{op}: the arrays must broadcast together, got shapes {', '.join(map(str, shapes))}. "
+            "Shapes align at their last axis: insert axes of size 1 where they differ."
+        ) from None
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def is_numeric(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.number) or jnp.issubdtype(dtype, jnp.bool_)
+
+
+def inexact(x: Array) -> Array:
+    """Converts integers and booleans to the float type that `jnp.mean` and `jnp.sqrt` give them."""
+    return x.astype(inexact_dtype(x.dtype))
+
+
+@functools.cache
+def inexact_dtype(dtype: np.dtype) -> np.dtype:
+    return jax.eval_shape(jnp.sqrt, jax.ShapeDtypeStruct((), dtype)).dtype
+
+
+def _describe(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    return f"{value!r:.60}"

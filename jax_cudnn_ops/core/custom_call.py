@@ -1,0 +1,105 @@
+"""The primitive that stands for one custom call. It exists only inside an op's cuDNN route.
+
+Every buffer is `(groups, elements)`, and the handler runs the program once for each group. `vmap`
+adds groups, and XLA may divide them among devices.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Primitive
+from jax.interpreters import batching, mlir
+
+from jax_cudnn_ops.core import native, program
+from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core.program import Step
+
+custom_call_p = Primitive("jax_cudnn_ops_custom_call")
+custom_call_p.multiple_results = True
+
+
+def run(
+    steps: Sequence[Step],
+    operands: Sequence[Array],
+    result: ShapeDtypeStruct,
+    *,
+    workspace_bytes: int = 0,
+) -> Array:
+    """Runs `steps`, whose views number the operands and then the result."""
+    # The workspace is a result so that XLA's allocator owns it.
+    results = ((result.dtype, math.prod(result.shape)), (np.dtype(np.uint8), workspace_bytes))
+    flat, _ = custom_call_p.bind(
+        *(x.reshape(1, -1) for x in operands), steps=tuple(steps), results=results
+    )
+    return flat.reshape(result.shape)
+
+
+def ask_cudnn(route: ClosedJaxpr) -> None:
+    """Raises `UnsupportedError` if cuDNN refuses a call of `route` on the attached GPU."""
+    for eqn in route.eqns:
+        if eqn.primitive is custom_call_p:
+            avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+            if refusal := native.refusal(encode(eqn.params["steps"], avals)):
+                raise UnsupportedError(f"cuDNN has no plan for this case ({refusal.strip()})")
+
+
+def encode(steps: Sequence[Step], avals: Sequence[Any]) -> str:
+    buffers = [(aval.dtype, aval.shape[1]) for aval in avals]
+    return program.encode(steps, buffers, groups=avals[0].shape[0])
+
+
+@custom_call_p.def_abstract_eval
+def _abstract_eval(
+    *avals: ShapedArray, steps: Sequence[Step], results: Sequence[tuple[np.dtype, int]]
+) -> list[ShapedArray]:
+    return [ShapedArray((avals[0].shape[0], elements), dtype) for dtype, elements in results]
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], **params: Any
+) -> tuple[list[Array], list[int]]:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    stacked = [
+        batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)
+    ]
+    groups = stacked[0].shape[1]
+    results = custom_call_p.bind(*(x.reshape(size * groups, -1) for x in stacked), **params)
+    return [y.reshape(size, groups, y.shape[1]) for y in results], [0] * len(results)
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> str:
+    """Tells Shardy that the groups are one factor, `i`, which all buffers share."""
+    avals = [*operands, *results]
+    # Shardy's factors are i to z, then z_1, z_2 and so on.
+    names = [chr(ord("j") + n) if n < 17 else f"z_{n - 16}" for n in range(len(avals))]
+    buffers = [f"[i, {name}]" for name in names]
+    sizes = [f"{name}={aval.shape[1]}" for name, aval in zip(names, avals, strict=True)]
+    return (
+        f"#sdy.op_sharding_rule<({', '.join(buffers[: len(operands)])})"
+        f"->({', '.join(buffers[len(operands) :])}) "
+        f"{{i={avals[0].shape[0]}, {', '.join(sizes)}}}, custom>"
+    )
+
+
+def lower(ctx: Any, *operands: mlir.ir.Value, steps: Sequence[Step], results: Any) -> Any:
+    attributes = {}
+    if ctx.avals_in[0].shape[0] > 1:
+        attributes = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
+            "sdy.sharding_rule": mlir.ir.Attribute.parse(
+                _sharding_rule(ctx.avals_in, ctx.avals_out)
+            ),
+        }
+    is_graph = any(step.routine == "graph" for step in steps)
+    target = native.GRAPH_TARGET if is_graph else native.TENSOR_TARGET
+    rule = jax.ffi.ffi_lowering(target, extra_attributes=attributes)
+    return rule(ctx, *operands, program=encode(steps, [*ctx.avals_in, *ctx.avals_out]))
+
+
+batching.primitive_batchers[custom_call_p] = _batch
+mlir.register_lowering(custom_call_p, lower, platform="cuda")

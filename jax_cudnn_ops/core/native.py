@@ -1,0 +1,59 @@
+"""The compiled module: its registration with XLA, and questions to cuDNN."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import jax
+
+# Exported artifacts hold these names: a name keeps its meaning in every later release.
+GRAPH_TARGET = "jax_cudnn_ops_cudnn_graph_v1"
+TENSOR_TARGET = "jax_cudnn_ops_cudnn_tensor_v1"
+TARGETS = (GRAPH_TARGET, TENSOR_TARGET)
+
+EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, TARGETS))
+"""Pass as `disabled_checks=` to `jax.export.export`."""
+
+
+def module() -> ModuleType:
+    try:
+        return importlib.import_module("jax_cudnn_ops._xla_ffi")
+    except ImportError as error:
+        raise ImportError(
+            f"jax_cudnn_ops: the compiled module did not load ({error}). On Linux, run "
+            "`pip install .` in the project's folder. If Python was started in that folder, it "
+            "imports the sources instead: start it elsewhere, or run `pip install -e .`."
+        ) from error
+
+
+def register(platform: str) -> None:
+    compiled = module()
+    jax.ffi.register_ffi_type("jax_cudnn_ops_call_site", compiled.state_type(), platform=platform)
+    for target in TARGETS:
+        jax.ffi.register_ffi_target(target, compiled.stages(), platform=platform)
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
+
+
+@functools.cache
+def attached_gpu() -> jax.Device | None:  # type: ignore[name-defined]
+    try:
+        return jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+
+
+def refusal(program: str) -> str | None:
+    """Why cuDNN cannot run `program` on the attached GPU. None if it can, or if there is no GPU.
+
+    The plans built to find out are cached for the first execution.
+    """
+    gpu = attached_gpu()
+    return None if gpu is None else module().refusal(program, gpu.local_hardware_id)
+
+
+try:
+    module()
+except ImportError:
+    pass  # The reference needs no module. On a GPU, `refusal` raises before anything runs.
+else:
+    register("CUDA")

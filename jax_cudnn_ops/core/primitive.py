@@ -1,0 +1,198 @@
+"""`Op`: a JAX primitive made from a reference, a cuDNN route and the rules that relate ops."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jax_cudnn_ops.core import custom_call, sharding
+from jax_cudnn_ops.core.dispatch import unsupported
+from jax_cudnn_ops.core.dtypes import FLOATS
+from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core.explanation import active_log
+from jax_cudnn_ops.core.settings import Options
+
+Rule = Callable[..., Any]
+Params = tuple[tuple[str, Any], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a route knows beside its operands."""
+
+    options: Options
+    devices: int = 1
+
+    def shards(self, batch: int) -> int:
+        """A multiple of the number of equal shards that an axis of this size can have."""
+        return math.gcd(batch, self.devices)
+
+
+class Op:
+    """A primitive with one result. Call it as `op(*operands, options=options, **params)`.
+
+    Args:
+        name: as printed in jaxprs.
+        reference: `(*operands, **params)` in `jax.numpy`. It gives the result's type, the
+            lowering for other platforms, and the JVP unless `def_jvp` replaces that.
+        route: `(context, *operands, **params)` on cuDNN, for floats and non-empty arrays. It raises
+            `UnsupportedError` past a limit. None leaves the op to XLA on every platform.
+    """
+
+    def __init__(self, name: str, reference: Rule, route: Rule | None) -> None:
+        self.name, self.reference, self.route = name, reference, route
+        self.primitive = Primitive(f"jax_cudnn_ops_{name}")
+        self.primitive.def_impl(self._run_eagerly)
+        self.primitive.def_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(self.primitive, self.lower_reference)
+        if route is not None:
+            mlir.register_lowering(self.primitive, self.lower_route, platform="cuda")
+        self.def_jvp(self._reference_tangent)
+        OPS.append(self)
+
+    def __call__(self, *operands: Array, options: Options, **params: Any) -> Array:
+        if options.implementation == "xla":
+            return self.reference(*operands, **params)
+        if options.implementation == "cudnn" and self.route is not None:
+            types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+            route = _trace_route(self, types, options, tuple(params.items()))
+            if active_log.value is not None:
+                custom_call.ask_cudnn(route)
+        return self.primitive.bind(*sharding.vary_together(operands), options=options, **params)
+
+    def def_jvp(self, rule: Rule) -> Rule:
+        """`rule(result, operands, tangents, **params)` gives the tangent. Zeros come as None."""
+
+        def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+            result = self.primitive.bind(*operands, **params)
+            nonzero = [None if isinstance(t, ad.Zero) else jnp.asarray(t) for t in tangents]
+            return result, rule(result, list(map(jnp.asarray, operands)), nonzero, **params)
+
+        ad.primitive_jvps[self.primitive] = jvp
+        return rule
+
+    def def_transpose(self, rule: Rule) -> Rule:
+        """`rule(cotangent, operands, index, **params)` gives the cotangent of `operands[index]`.
+
+        Linear operands come as their types, for which `is_linear` holds.
+        """
+
+        def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[Array | None]:
+            if isinstance(cotangent, ad.Zero):
+                return [None] * len(operands)
+            cotangent = jnp.asarray(cotangent)
+            known = [x.aval if ad.is_undefined_primal(x) else jnp.asarray(x) for x in operands]
+            return [
+                sharding.reshard_as(rule(cotangent, known, i, **params), x)
+                if is_linear(x)
+                else None
+                for i, x in enumerate(known)
+            ]
+
+        ad.primitive_transposes[self.primitive] = transpose
+        return rule
+
+    def def_batch(self, rule: Rule, *, broadcasts: bool = False) -> Rule:
+        """`rule(*operands, **params)` is the op on operands with one more leading axis.
+
+        If the op `broadcasts`, that axis has size 1 in unmapped operands.
+        """
+
+        def batch(axis_data: Any, operands: Sequence[Array], axes: Any, /, **params: Any) -> Any:
+            if all(axis is None for axis in axes):
+                return self.primitive.bind(*operands, **params), None
+
+            def lead(x: Array, axis: int | None) -> Array:
+                if axis is None and broadcasts:
+                    return x[None]
+                return batching.bdim_at_front(x, axis, axis_data.size, axis_data.explicit_mesh_axis)
+
+            return rule(*map(lead, operands, axes), **params), 0
+
+        batching.fancy_primitive_batchers[self.primitive] = batch
+        return rule
+
+    def lower_reference(self, ctx: Any, *operands: Any, options: Options, **params: Any) -> Any:
+        if options.implementation == "cudnn" and self.route is not None:
+            platforms = " or ".join(p for p in ctx.module_context.platforms if p != "cuda")
+            raise unsupported("jax_cudnn_ops", f"cuDNN needs an NVIDIA GPU, not {platforms}")
+        return mlir.lower_fun(self.reference, multiple_results=False)(ctx, *operands, **params)
+
+    def lower_route(self, ctx: Any, *operands: Any, options: Options, **params: Any) -> Any:
+        context = Context(options, sharding.partitions(ctx.module_context.axis_context))
+
+        def route_or_reference(*operands: Array) -> Array:
+            try:
+                route = jax.make_jaxpr(functools.partial(self.follow_route, context, **params))(
+                    *operands
+                )
+                custom_call.ask_cudnn(route)
+            except UnsupportedError as limit:
+                if options.implementation == "cudnn":
+                    raise unsupported(self.name, str(limit)) from None
+                return self.reference(*operands, **params)
+            return jaxpr_as_fun(route)(*operands)[0]
+
+        compute: Rule = route_or_reference
+        # Routes reshape freely, which types on an Explicit mesh do not allow.
+        if explicit := sharding.explicit_sharding(ctx.avals_out[0]):
+            compute = jax.sharding.auto_axes(
+                compute, axes=explicit.mesh.explicit_axes, out_sharding=explicit
+            )
+        return mlir.lower_fun(compute, multiple_results=False)(ctx, *operands)
+
+    def follow_route(self, context: Context, *operands: Array, **params: Any) -> Array:
+        result = jax.eval_shape(functools.partial(self.reference, **params), *operands)
+        for x in (*operands, result):
+            if x.dtype not in FLOATS:
+                raise UnsupportedError(f"cuDNN takes {', '.join(map(str, FLOATS))}, not {x.dtype}")
+        if self.route is None or any(x.size == 0 for x in (*operands, result)):
+            return self.reference(*operands, **params)
+        return self.route(context, *operands, **params)
+
+    def _abstract_eval(self, *avals: Any, options: Options, **params: Any) -> Any:
+        return jax.make_jaxpr(functools.partial(self.reference, **params))(*avals).out_avals[0]
+
+    def _run_eagerly(self, *operands: Array, **params: Any) -> Array:
+        with jax.disable_jit(False):
+            return _jitted(self.primitive, tuple(params.items()))(*operands)
+
+    def _reference_tangent(
+        self,
+        result: Array,
+        operands: Sequence[Array],
+        tangents: Sequence[Array | None],
+        *,
+        options: Options,
+        **params: Any,
+    ) -> Array:
+        def reference(moving: dict[int, Array]) -> Array:
+            return self.reference(*(moving.get(i, x) for i, x in enumerate(operands)), **params)
+
+        moving = {i: t for i, t in enumerate(tangents) if t is not None}
+        return jax.jvp(reference, [{i: operands[i] for i in moving}], [moving])[1]
+
+
+OPS: list[Op] = []
+
+
+def is_linear(operand: Any) -> bool:
+    return isinstance(operand, jax.core.ShapedArray)
+
+
+@functools.lru_cache(maxsize=2048)
+def _jitted(primitive: Primitive, params: Params) -> Rule:
+    return jax.jit(functools.partial(primitive.bind, **dict(params)))
+
+
+@functools.lru_cache(maxsize=2048)
+def _trace_route(op: Op, types: Any, options: Options, params: Params) -> Any:
+    route = functools.partial(op.follow_route, Context(options), **dict(params))
+    return jax.make_jaxpr(route)(*types)

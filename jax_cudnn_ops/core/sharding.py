@@ -1,0 +1,87 @@
+"""How ops meet meshes: the types of sharded values, and the division of work into groups."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_cudnn_ops.core.errors import UnsupportedError
+
+MAX_ELEMENTS = 2**31 - 1
+"""The most that one cuDNN tensor holds."""
+
+
+def explicit_sharding(aval: Any) -> NamedSharding | None:
+    """The sharding in a type, if its mesh has Explicit axes."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def reshard_as(x: Array, aval: Any) -> Array:
+    sharding = explicit_sharding(aval)
+    if sharding is None or jax.typeof(x).sharding == sharding:
+        return x
+    return jax.sharding.reshard(x, sharding)
+
+
+def reshape_behind(x: Array, leading: int, shape: Sequence[int]) -> Array:
+    """Reshapes all but the `leading` axes, which alone stay sharded on an Explicit mesh."""
+    if sharding := explicit_sharding(jax.typeof(x)):
+        sharding = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:leading]))
+    return jnp.reshape(x, (*x.shape[:leading], *shape), out_sharding=sharding)
+
+
+def vary_together(operands: Sequence[Array]) -> list[Array]:
+    """Inside `shard_map`, makes all operands vary over the same mesh axes.
+
+    The transpose of the cast is what sums the gradient of a weight that the shards share.
+    """
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    union = frozenset().union(*varying)
+    return [
+        x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
+        for x, axes in zip(operands, varying, strict=True)
+    ]
+
+
+def partitions(axis_context: Any) -> int:
+    """The number of devices among which XLA may divide the code being lowered."""
+    if isinstance(axis_context, mlir.SPMDAxisContext):
+        sizes = axis_context.mesh.shape
+        return math.prod(sizes[name] for name in sizes if name not in axis_context.manual_axes)
+    return axis_context.num_devices
+
+
+def map_groups(
+    kernel: Callable[..., Array], operands: Sequence[Array], *, shards: int, elements: int
+) -> Array:
+    """Applies `kernel` to equal slices of the leading axis, and stacks the results.
+
+    Args:
+        kernel: takes one slice of each operand. One whose leading axis is 1 goes to every slice.
+        operands: arrays of at least one axis.
+        shards: a divisor of the leading axis. Each of that many devices gets whole slices.
+        elements: the size of the largest tensor before slicing.
+    """
+    rows = max(x.shape[0] for x in operands)
+    groups = _count_groups(rows, shards, elements)
+    if groups == 1:
+        return kernel(*operands)[None]
+    sliced = [x.reshape(groups, -1, *x.shape[1:]) if x.shape[0] > 1 else x for x in operands]
+    return jax.vmap(kernel, [0 if x.shape[0] > 1 else None for x in operands])(*sliced)
+
+
+def _count_groups(rows: int, shards: int, elements: int) -> int:
+    fewest = shards * max(1, -(-elements // (shards * MAX_ELEMENTS)))
+    # Each group is a launch of its own, so a fine division would be slower than the reference.
+    for groups in range(fewest, min(rows, 64 * fewest) + 1, shards):
+        if rows % groups == 0:
+            return groups
+    raise UnsupportedError(
+        f"cuDNN takes under 2^31 elements at once, and {elements} in {rows} rows "
+        "do not divide into such parts"
+    )

@@ -1,0 +1,63 @@
+"""Private. A cuDNN graph as plain data, which `xla_ffi/graph.cc` builds and runs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax_cudnn_ops.core.program import Step, View
+from jax_cudnn_ops.core.settings import Options
+
+
+class Graph:
+    """Nodes over input views."""
+
+    def __init__(self, *views: View) -> None:
+        self._views = views
+        self._nodes: list[dict[str, Any]] = []
+        self.inputs = [Value(self, index) for index in range(len(views))]
+
+    def add(self, op: str, inputs: Sequence["Value | float"], **attributes: Any) -> "Value":
+        values = [x if isinstance(x, Value) else self.add("constant", [], value=x) for x in inputs]
+        self._nodes.append({"op": op, "inputs": [x.index for x in values], **attributes})
+        return Value(self, len(self._views) + len(self._nodes) - 1)
+
+    def store(
+        self, value: "Value", view: View, options: Options, *, exclude: Sequence[str] = ()
+    ) -> Step:
+        """The step that writes `value` to `view`, on a plan with none of the `exclude`d notes."""
+        if value.index < len(self._views):
+            value = value.apply("IDENTITY")
+        notes = [*exclude, "NONDETERMINISTIC"] if options.deterministic else [*exclude]
+        parameters = {"nodes": self._nodes, "outputs": [value.index], "exclude": notes}
+        return Step("graph", [*self._views, view], parameters)
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """An input or the float32 result of a node. Only a right-hand operand may broadcast."""
+
+    graph: Graph
+    index: int
+
+    def apply(self, mode: str, *others: "Value | float", **attributes: Any) -> "Value":
+        """A pointwise node. `mode` is a `CUDNN_POINTWISE_` name without that prefix."""
+        return self.graph.add("pointwise", [self, *others], mode=mode, **attributes)
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self.apply("ADD", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self.apply("MUL", other)
+
+    def __lt__(self, other: "Value | float") -> "Value":
+        return self.apply("CMP_LT", other)
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self.apply("CMP_GT", other)
+
+    def __matmul__(self, other: "Value") -> "Value":
+        return self.graph.add("matmul", [self, other])
+
+
+def where(condition: Value, x: Value, y: Value | float) -> Value:
+    return x.apply("BINARY_SELECT", y, condition)

@@ -1,0 +1,1 @@
+"""Private. The ops, one file per family, and the primitives they are made of."""

@@ -1,0 +1,110 @@
+"""Runs an elementwise formula on cuDNN, for any broadcast.
+
+cuDNN accepts some broadcasts that it then computes wrongly. So every operand is brought to one of
+three forms that the GPU tests cover: `(B, M, N)` in full, `(B, 1, N)` or `(B, M, 1)`.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jax_cudnn_ops.core import custom_call
+from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core.dtypes import FLOAT64, FLOATS
+from jax_cudnn_ops.core.primitive import Context
+from jax_cudnn_ops.core.program import View
+from jax_cudnn_ops.core.sharding import map_groups
+from jax_cudnn_ops.graph import Graph, Value
+from jax_cudnn_ops.ops.shapes import collapse
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """One function twice, since the graph API has no float64."""
+
+    graph: Callable[..., Value]
+    """`(*values) -> value`"""
+    legacy: Callable[..., Array]
+    """`(*arrays) -> array`, made of the calls in `legacy.py`"""
+
+
+def run(context: Context, formula: Formula, operands: Sequence[Array], dtype: np.dtype) -> Array:
+    """Applies `formula` to `operands`, of one rank, which all broadcast to the first."""
+    shape = operands[0].shape
+
+    def kernel(*slices: Array) -> Array:
+        tiled = _as_three_axes(slices)
+        if FLOAT64 in (dtype, *(x.dtype for x in tiled)):
+            return formula.legacy(*(x.astype(FLOAT64) for x in tiled)).astype(dtype)
+        graph = Graph(*(View.packed(index, x.shape) for index, x in enumerate(tiled)))
+        output = View.packed(len(tiled), tiled[0].shape)
+        step = graph.store(formula.graph(*graph.inputs), output, context.options)
+        return custom_call.run([step], tiled, ShapeDtypeStruct(output.dims, dtype))
+
+    collapsed = map(jnp.reshape, operands, _collapse([x.shape for x in operands]))
+    shards = context.shards(shape[0] if shape else 1)
+    return map_groups(kernel, list(collapsed), shards=shards, elements=operands[0].size).reshape(
+        shape
+    )
+
+
+def objection(operands: Sequence[Array], dtype: np.dtype) -> str | None:
+    """Why `"auto"` leaves this elementwise call to XLA, if it does."""
+    if dtype == FLOAT64:
+        return "cuDNN's float64 routines are slower than XLA"
+    if dtype not in FLOATS:
+        return f"cuDNN does not take {dtype}"
+    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+    shapes = [(1,) * (len(shape) - x.ndim) + x.shape for x in operands]
+    if shape not in shapes:
+        return "no operand has the result's shape, and cuDNN would need one"
+    collapsed = _collapse([shape, *shapes])
+    if collapsed[0][-1] % 8:
+        return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
+    full = collapsed[0]
+    if len(full) > 1 and _choose_split(collapsed)[1].count(full) > collapsed.count(full):
+        return "cuDNN would need this broadcast written out in full"
+    return None
+
+
+def _collapse(shapes: Sequence[Shape]) -> list[Shape]:
+    """The fewest axes, at least one, that keep the broadcast of each shape to the first."""
+    spans = [tuple(size > 1 for size in sizes) for sizes in zip(*shapes, strict=True)]
+    sizes, spans_of_runs = collapse(shapes[0], spans)
+    return [
+        tuple(size if span[i] else 1 for size, span in zip(sizes, spans_of_runs, strict=True))
+        or (1,)
+        for i in range(len(shapes))
+    ]
+
+
+def _choose_split(shapes: Sequence[Shape]) -> tuple[tuple[int, int], list[Shape]]:
+    """Where M and N start, so that the operands need least tiling, and their tiled shapes."""
+    full = shapes[0]
+
+    def tiled(shape: Shape, m: int, n: int) -> Shape:
+        row, column = full[:m] + shape[m:n] + full[n:], full[:n] + shape[n:]
+        forms = [
+            form for form, rest in ((row, shape[m:n]), (column, shape[n:])) if math.prod(rest) == 1
+        ]
+        return min([full, *forms], key=math.prod)
+
+    splits = itertools.combinations(range(len(full)), 2)
+    candidates = [(split, [tiled(shape, *split) for shape in shapes]) for split in splits]
+    return min(candidates, key=lambda candidate: sum(map(math.prod, candidate[1])))
+
+
+def _as_three_axes(operands: Sequence[Array]) -> list[Array]:
+    if operands[0].ndim == 1:  # Only scalars broadcast. Cut rows, so that one row serves for each.
+        width = math.gcd(operands[0].size, 256)
+        operands = [x.reshape(-1, min(x.size, width)) for x in operands]
+    (m, n), shapes = _choose_split([x.shape for x in operands])
+    return [
+        jnp.broadcast_to(x, shape).reshape(math.prod(shape[:m]), math.prod(shape[m:n]), -1)
+        for x, shape in zip(operands, shapes, strict=True)
+    ]

@@ -1,0 +1,169 @@
+"""Reductions over any axes."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_cudnn_ops.core import arguments
+from jax_cudnn_ops.core.dispatch import dispatch
+from jax_cudnn_ops.core.dtypes import FLOAT64, accumulator
+from jax_cudnn_ops.core.primitive import Context, Op
+from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.ops import legacy
+from jax_cudnn_ops.ops.shapes import collapse, shifted
+from jax_cudnn_ops.ops.summation import reduce_in_stages, total
+
+_REFERENCES: dict[str, Callable[..., Array]] = {
+    "prod": jnp.prod,
+    "prod_nonzero": lambda x, **over: jnp.prod(jnp.where(x == 0, jnp.ones((), x.dtype), x), **over),
+    "min": jnp.min,
+    "max": jnp.max,
+    "abs_max": lambda x, **over: jnp.max(jnp.abs(x), **over),
+    "norm1": lambda x, **over: jnp.sum(jnp.abs(x), **over),
+    "norm2": lambda x, **over: jnp.sqrt(jnp.sum((x * jnp.conj(x)).real, **over)),
+}
+_EXTREMES = ("min", "max", "abs_max")
+_SLOW = "cuDNN's routine for this reduction is slower than XLA"
+
+
+def reduce(
+    x: ArrayLike,
+    op: str,
+    axis: int | Sequence[int] | None = None,
+    *,
+    keepdims: bool = False,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Reduces `x` over one axis, several, or by default all, accumulating in at least float32.
+
+    Args:
+        x: any array.
+        op: `"sum"`, `"mean"`, `"prod"`, `"prod_nonzero"`, `"min"`, `"max"`, `"abs_max"`,
+            `"norm1"` or `"norm2"`. Tied extremes share the gradient equally.
+        axis: the axes to reduce.
+        keepdims: whether they stay, with size 1.
+
+    Example:
+        >>> print(jco.reduce(jnp.array([[3.0, 4.0], [0.0, 1.0]]), "norm2", axis=1))
+        [5. 1.]
+    """
+    x = arguments.array("reduce", "x", x)
+    arguments.choice("reduce", "op", op, ("sum", "mean", *_REFERENCES))
+    axes = tuple(sorted(arguments.axes("reduce", range(x.ndim) if axis is None else axis, x.shape)))
+    if op == "mean":
+        return mean("reduce", x, axes, [], keepdims, implementation)
+    if op in _EXTREMES:
+        _check_not_empty("reduce", op, x, axes)
+
+    def compute(options: Options) -> Array:
+        if op == "sum":
+            y = total(x, axes=axes, options=options)
+        else:
+            operand = arguments.inexact(x) if op == "norm2" else x
+            y = _reduce(operand, kind=op, axes=axes, options=options)
+        y = y.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else y
+        return y if keepdims else y.squeeze(axes)
+
+    objection = functools.partial(_sum_objection, x, axes) if op == "sum" else lambda: _SLOW
+    return dispatch("reduce", compute, [x], implementation, objection)
+
+
+def arg_reduce(
+    x: ArrayLike, op: str, axis: int, *, implementation: Implementation | None = None
+) -> Array:
+    """Returns the index along `axis` of the first `"min"`, `"max"` or `"abs_max"`.
+
+    As in `jnp.argmax`, a NaN counts as the extreme. The result has the shape of `x` less `axis`.
+
+    Example:
+        >>> print(jco.arg_reduce(jnp.array([1.0, -5.0, 5.0]), "abs_max", axis=0))
+        1
+    """
+    x = arguments.array("arg_reduce", "x", x)
+    arguments.choice("arg_reduce", "op", op, _EXTREMES)
+    axis = arguments.axis("arg_reduce", axis, x.shape)
+    _check_not_empty("arg_reduce", op, x, [axis])
+
+    def compute(options: Options) -> Array:
+        values = jnp.abs(x) if op == "abs_max" else x
+        if options.implementation == "xla":
+            return jnp.argmin(values, axis) if op == "min" else jnp.argmax(values, axis)
+        # cuDNN does not promise the first index of a tie, so it finds the value and XLA the place.
+        extreme = _reduce(lax.stop_gradient(x), kind=op, axes=(axis,), options=options)
+        return jnp.argmax((values == extreme) | jnp.isnan(values), axis)
+
+    return dispatch("arg_reduce", compute, [x], implementation, lambda: _SLOW)
+
+
+def mean(
+    op: str,
+    x: Array,
+    axes: tuple[int, ...],
+    factors: Sequence[Array],
+    keepdims: bool,
+    implementation: Implementation | None,
+) -> Array:
+    """The mean over `axes`, times the scalar `factors`."""
+    dtype = jnp.result_type(arguments.inexact_dtype(x.dtype), *factors)
+    count = math.prod(x.shape[axis] for axis in axes)
+
+    def compute(options: Options) -> Array:
+        sums = total(arguments.inexact(x), axes=axes, options=options)
+        means = sums / (count if jax.export.is_symbolic_dim(count) else float(count))
+        y = math.prod(factors, start=means).astype(dtype)  # type: ignore[attr-defined]
+        return y if keepdims else y.squeeze(axes)
+
+    return dispatch(op, compute, [x], implementation, functools.partial(_sum_objection, x, axes))
+
+
+def _sum_objection(x: Array, axes: Sequence[int]) -> str | None:
+    if x.dtype == FLOAT64:
+        return "cuDNN's float64 routines are slower than XLA"
+    sizes, reduced = collapse(x.shape, [axis in axes for axis in range(x.ndim)])
+    if not any(reduced):
+        return "there is nothing to add"
+    if sizes[-1] % 8:
+        return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
+    return None
+
+
+def _check_not_empty(op: str, kind: str, x: Array, axes: Sequence[int]) -> None:
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(
+            f"{op}: {kind!r} needs at least one element along axes {tuple(axes)}, "
+            f"got x of shape {x.shape}. Handle the empty case before the call."
+        )
+
+
+def _reference(x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
+    return _REFERENCES[kind](x.astype(accumulator(x.dtype)), axis=axes, keepdims=True)
+
+
+def _route(context: Context, x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
+    if all(x.shape[axis] == 1 for axis in axes):
+        return _reference(x, kind=kind, axes=axes)
+
+    def kernel(x: Array) -> Array:
+        if x.shape[1] == 1:  # cuDNN refuses when no axis shrinks.
+            return _reference(x, kind=kind, axes=(1,))
+        return legacy.reduce(kind, x)
+
+    def finish(parts: Array, axes: tuple[int, ...]) -> Array:
+        return _reference(parts, kind="prod" if kind == "prod_nonzero" else kind, axes=axes)
+
+    # The routine refuses bfloat16, and would round partial results to float16.
+    return reduce_in_stages(context, x.astype(accumulator(x.dtype)), axes, kernel, finish)
+
+
+# cuDNN has no gradient for these, so the reference gives it.
+_reduce = Op("reduce", _reference, _route)
+
+
+@_reduce.def_batch
+def _batch(x: Array, *, kind: str, axes: tuple[int, ...], options: Options) -> Array:
+    return _reduce(x, kind=kind, axes=shifted(axes), options=options)

@@ -1,0 +1,37 @@
+"""Shape arithmetic that the routes share."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_ops.core.arguments import Shape
+
+Key = TypeVar("Key")
+
+
+def collapse(shape: Shape, keys: Sequence[Key]) -> tuple[Shape, tuple[Key, ...]]:
+    """Drops axes of size 1 and merges neighbours with equal keys. Returns sizes and their keys."""
+    axes = [(size, key) for size, key in zip(shape, keys, strict=True) if size != 1]
+    runs = [
+        (math.prod(size for size, _ in run), key)
+        for key, run in itertools.groupby(axes, key=lambda axis: axis[1])
+    ]
+    return tuple(size for size, _ in runs), tuple(key for _, key in runs)
+
+
+def with_rank(x: Array, rank: int) -> Array:
+    """Adds leading axes of size 1, as broadcasting would."""
+    return jnp.expand_dims(x, range(rank - x.ndim)) if x.ndim < rank else x
+
+
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def shifted(axes: Sequence[int]) -> tuple[int, ...]:
+    """The same axes behind a new leading one."""
+    return tuple(axis + 1 for axis in axes)
