@@ -1,0 +1,67 @@
+import os
+
+import emulator
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.core import native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the kernels on an NVIDIA GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if native.attached_gpu() is None:
+            raise pytest.UsageError("--gpu: JAX has no NVIDIA GPU. See `python -m jax_cudnn_ops`.")
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # For subprocesses.
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 4)
+        emulator.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    other = "cpu" if config.getoption("--gpu") else "gpu"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
+
+
+def pytest_report_header(config):
+    kernels = "cuDNN" if config.getoption("--gpu") else "an emulator"
+    return f"{jco.__path__[0]} on JAX {jax.__version__}; kernels run on {kernels}"
+
+
+@pytest.fixture
+def cudnn():
+    """Makes "cudnn" the ambient implementation. It never falls back; with no GPU it is emulated."""
+    with jco.options(implementation="cudnn"), emulator.mode("emulate"):
+        yield
+
+
+@pytest.fixture(params=["xla", "auto", "cudnn"])
+def implementation(request):
+    if request.param == "cudnn":
+        request.getfixturevalue("cudnn")
+    with jco.options(implementation=request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float16", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield jax.numpy.dtype(request.param)

@@ -1,0 +1,147 @@
+"""Runs the cuDNN routes on the CPU, by interpreting each custom call's program.
+
+This tests everything around a kernel. It says nothing of cuDNN itself: `pytest --gpu` does.
+"""
+
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import mlir
+
+from jax_cudnn_ops.core import custom_call, native, primitive
+
+# "emulate", or "compile" for real custom calls that XLA can partition but not run.
+mode = jax.make_user_context(None)
+
+
+def install():
+    jax.devices()  # The CPU backend takes FFI types only once it has started.
+    native.register("cpu")
+    for op in primitive.OPS:
+        if op.route is not None:
+            mlir.register_lowering(op.primitive, functools.partial(_lower_op, op), platform="cpu")
+    mlir.register_lowering(custom_call.custom_call_p, _lower_call, platform="cpu")
+
+
+def _lower_op(op, *args, **params):
+    return (op.lower_route if mode.value else op.lower_reference)(*args, **params)
+
+
+def _lower_call(ctx, *operands, steps, results):
+    if mode.value == "compile":
+        return custom_call.lower(ctx, *operands, steps=steps, results=results)
+    program = json.loads(custom_call.encode(steps, [*ctx.avals_in, *ctx.avals_out]))
+    return mlir.lower_fun(jax.vmap(functools.partial(_run, program)))(ctx, *operands)
+
+
+def _run(program, *operands):
+    results = program["buffers"][len(operands) :]
+    poison = [np.nan] * (len(results) - 1) + [0]
+    buffers = [*operands]
+    buffers += [
+        jnp.full(r["elements"], p, r["dtype"]) for r, p in zip(results, poison, strict=True)
+    ]
+    for step in program["steps"]:
+        plan = step["plan"]
+        *sources, (buffer, indices) = map(_locate, plan["tensors"], step["bindings"])
+        inputs = [buffers[source][at] for source, at in sources]
+        inputs = [x.astype(jnp.promote_types(x.dtype, "float32")) for x in inputs]
+        value = _ROUTINES[plan["routine"]](indices.shape, *inputs, **plan["parameters"])
+        assert value.shape == indices.shape
+        buffers[buffer] = buffers[buffer].at[indices].set(value.astype(buffers[buffer].dtype))
+    return buffers[len(operands) :]
+
+
+def _locate(tensor, binding):
+    grids = np.indices(tensor["dims"], sparse=True)
+    return binding["buffer"], binding["offset"] + sum(map(np.multiply, grids, tensor["strides"]))
+
+
+def _activation(name, coef):
+    return {
+        "relu": jax.nn.relu,
+        "clipped_relu": lambda x: jnp.where(x >= coef, coef, jax.nn.relu(x)),
+        "elu": lambda x: jax.nn.elu(x, coef),
+        "sigmoid": jax.nn.sigmoid,
+        "tanh": jnp.tanh,
+        "silu": jax.nn.silu,
+        "swish": jax.nn.silu,
+        "softplus": jax.nn.softplus,
+    }[name]
+
+
+_POINTWISE = {
+    "ADD": jnp.add,
+    "BINARY_SELECT": lambda x, y, condition: jnp.where(condition, x, y),
+    "CMP_GT": jnp.greater,
+    "CMP_LT": jnp.less,
+    "CMP_NEQ": jnp.not_equal,
+    "DIV": jnp.divide,
+    "EXP": jnp.exp,
+    "IDENTITY": lambda x: x,
+    "MAX": jnp.maximum,
+    "MIN": jnp.minimum,
+    "MUL": jnp.multiply,
+    "SQRT": jnp.sqrt,
+}
+
+
+def _pointwise(shape, *inputs, mode, upper_clip=None, alpha=None):
+    b, m, n = shape
+    assert inputs[0].shape == shape, "cuDNN broadcasts only later inputs"
+    assert all(x.shape in (shape, (b, 1, n), (b, m, 1), ()) for x in inputs), "untested broadcast"
+    assert b == 1 or m * n == 1 or all(x.shape != (b, 1, 1) for x in inputs), "wrong on cuDNN"
+    if mode in _POINTWISE:
+        return _POINTWISE[mode](*inputs)
+    name = "clipped_relu" if upper_clip is not None else mode[:-4].lower()
+    function = _activation(name, alpha if upper_clip is None else upper_clip)
+    return (
+        function(*inputs) if mode.endswith("FWD") else jax.jvp(function, inputs[1:], inputs[:1])[1]
+    )
+
+
+def _graph(shape, *inputs, nodes, outputs, exclude):
+    values = list(inputs)
+    for node in nodes:
+        op, arguments = node.pop("op"), [values[index] for index in node.pop("inputs")]
+        if op == "constant":
+            values.append(jnp.float32(node["value"]))
+        elif op == "matmul":
+            values.append(jnp.matmul(*arguments))
+        else:
+            values.append(_pointwise(shape, *arguments, **node))
+    return values[outputs[0]]
+
+
+def _legacy_activation(shape, *inputs, mode, coef, backward):
+    function = _activation(mode, coef)
+    return jax.jvp(function, inputs[2:], inputs[1:2])[1] if backward else function(*inputs)
+
+
+def _op_tensor(shape, a, b, *, mode):
+    assert a.shape == shape, "cuDNN broadcasts only b"
+    return jnp.sqrt(a) if mode == "sqrt" else _POINTWISE[mode.upper()](a, b)
+
+
+def _reduce(shape, x, *, mode):
+    assert x.shape != shape, "cuDNN needs an axis that shrinks"
+    over = dict(axis=[i for i in range(x.ndim) if shape[i] == 1], keepdims=True)
+    if mode in ("sum", "prod", "min", "max"):
+        return getattr(jnp, mode)(x, **over)
+    if mode == "prod_nonzero":
+        return jnp.prod(x, where=x != 0, **over)
+    order = {"abs_max": jnp.inf, "norm1": 1, "norm2": 2}[mode]
+    return jnp.linalg.vector_norm(x, ord=order, axis=tuple(over["axis"]), keepdims=True)
+
+
+_ROUTINES = {
+    "activation": _legacy_activation,
+    "graph": _graph,
+    "op_tensor": _op_tensor,
+    "reduce": _reduce,
+    "transform": lambda shape, x: x,
+    "zero": jnp.zeros,
+}

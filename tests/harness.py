@@ -1,0 +1,115 @@
+"""What a test row is, and the checks that tests share."""
+
+import dataclasses
+import math
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Relative to each element, plus as much of the typical element. TF32 would miss float32's.
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    name: str
+    call: Callable
+    expected: Callable  # In NumPy, on float64.
+    shapes: tuple  # The first axis of the first is the batch.
+    calls: tuple = (1, 1)  # Custom calls in float32: forward, and for the gradient alone.
+    linear: bool = False
+    positive: bool = False
+    float64: bool = True  # Whether cuDNN has a routine.
+    transformed: bool = False  # Whether it goes through every transformation.
+
+    def __str__(self):
+        return self.name
+
+    def inputs(self, dtype="float32", seed=0):
+        """Distinct magnitudes that bfloat16 holds exactly, so that no tie or corner is hit."""
+        rng = np.random.default_rng(seed)
+        values = rng.permutation(
+            np.outer(2.0 ** np.arange(-3, 2), 1 + np.arange(128) / 128).ravel()
+        )
+        if not self.positive:
+            values *= rng.choice([-1, 1], values.size)
+        sizes = [math.prod(shape) for shape in self.shapes]
+        parts = np.split(values, np.cumsum(sizes))
+        return [x.reshape(s).astype(dtype) for x, s in zip(parts, self.shapes, strict=False)]
+
+    def value(self, *inputs):
+        return np.asarray(self.expected(*map(wide, inputs)))
+
+    def tangent(self, inputs, tangents, step=1e-5):
+        """The directional derivative, by central differences."""
+        ahead, behind = (
+            self.value(*(wide(x) + h * wide(t) for x, t in zip(inputs, tangents, strict=True)))
+            for h in (step, -step)
+        )
+        return (ahead - behind) / (2 * step)
+
+    def gradients(self, inputs, cotangent):
+        gradients = [np.zeros(x.shape) for x in inputs]
+        direction = [np.zeros(x.shape) for x in inputs]
+        for gradient, tangent in zip(gradients, direction, strict=True):
+            for index in np.ndindex(gradient.shape):
+                tangent[index] = 1
+                gradient[index] = np.sum(self.tangent(inputs, direction) * wide(cotangent))
+                tangent[index] = 0
+        return gradients
+
+
+def wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def normal(shape, dtype="float32", seed=0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Compares arrays, or sequences of them, within the tolerance of the actual dtype."""
+    if isinstance(actual, list | tuple):
+        for a, e in zip(actual, expected, strict=True):
+            assert_close(a, e, tolerance)
+        return
+    tolerance = tolerance or TOLERANCES.get(actual.dtype.name, 0)
+    expected = wide(expected)
+    finite = np.abs(expected[np.isfinite(expected)])
+    typical = finite.mean() if finite.size else 0
+    np.testing.assert_allclose(wide(actual), expected, tolerance, tolerance * typical, strict=True)
+
+
+def value_and_pullback(f, inputs, cotangent):
+    y, pullback = jax.vjp(f, *inputs)
+    return y, pullback(jnp.asarray(cotangent, y.dtype))
+
+
+def targets(text):
+    """Our custom calls in StableHLO or HLO text."""
+    return re.findall(r'(?:custom_call @|custom_call_target=")jax_cudnn_ops_(\w+)', text)
+
+
+def lower_for_cuda(f, *args):
+    return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def run_python(code, directory, **environment):
+    """Runs `code` in a fresh process, and returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        cwd=directory,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,108 @@
+"""Bad input is refused at trace time, with the rule, what was received and the fix."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_ops as jco
+
+x = np.ones((2, 4, 6, 8), np.float32)
+
+
+def enter(**options):
+    with jco.options(**options):
+        pass
+
+
+BAD_CALLS = [
+    (ValueError, "axis must be an axis of shape", lambda: jco.band_bias(x, x[0, 0, 0], axis=4)),
+    (ValueError, "use gate_bias", lambda: jco.band_bias(x, x[:1, :1, :1])),
+    (ValueError, "got 'swish'", lambda: jco.band_bias(x, x[0, 0, 0], activation="swish")),
+    (TypeError, "bias must be an array", lambda: jco.band_bias(x, None)),
+    (TypeError, "x must be an array", lambda: jco.square("x")),
+    (TypeError, "x must be an array", lambda: jco.square(jax.random.key(0))),
+    (ValueError, "must follow the batch axis", lambda: jco.band_mean(x, axis=0)),
+    (ValueError, "scale must be a scalar", lambda: jco.band_mean(x, scale=np.ones(8))),
+    (TypeError, "axis must be a static integer", lambda: jco.band_mean(x, axis=1.0)),
+    (ValueError, "must have a batch axis", lambda: jco.item_mean(1.0)),
+    (TypeError, "list or tuple", lambda: jco.band_concat(x)),
+    (ValueError, "at least one array", lambda: jco.band_concat([])),
+    (ValueError, r"arrays\[1\] must match", lambda: jco.band_concat([x, x[:, :2]])),
+    (ValueError, r"arrays\[1\] must match", lambda: jco.band_concat([x, x[..., 0]])),
+    (ValueError, "max_bands must be at least 0", lambda: jco.band_concat([x], max_bands=-1)),
+    (ValueError, "stop=9", lambda: jco.band_select(x, 0, 9)),
+    (ValueError, "start=-1", lambda: jco.band_select(x, -1, 4)),
+    (ValueError, "start=5", lambda: jco.band_select(x, 5, 4)),
+    (TypeError, "static", lambda: jax.jit(lambda i: jco.band_select(x, i, 4))(0)),
+    (ValueError, "gate must broadcast", lambda: jco.gate_bias(x[:1], x)),
+    (ValueError, "must hold 2 scalars", lambda: jco.weighted_sum([x, x], [1.0])),
+    (ValueError, "must hold 1 scalars", lambda: jco.weighted_sum([x], 1.0)),
+    (ValueError, "broadcast together", lambda: jco.weighted_sum([x, x[..., :3]])),
+    (ValueError, "broadcast together", lambda: jco.binary(x, x[..., :3], "max")),
+    (ValueError, "got 'sub'", lambda: jco.binary(x, x, "sub")),
+    (ValueError, "must not repeat", lambda: jco.reduce(x, "sum", (1, -3))),
+    (ValueError, "got 'median'", lambda: jco.reduce(x, "median")),
+    (ValueError, "at least one element", lambda: jco.arg_reduce(x[:0], "max", 0)),
+    (TypeError, "static integer", lambda: jco.arg_reduce(x, "max", (0, 1))),
+    (ValueError, "coef must go with", lambda: jco.activation(x, "relu", coef=1.0)),
+    (ValueError, "must not be negative", lambda: jco.activation(x, "clipped_relu", coef=-1)),
+    (TypeError, "derivative must be a function", lambda: jco.custom_activation(abs, 1.0)),
+    (ValueError, "must keep the shape", lambda: jco.custom_activation(jnp.sum, jnp.sum)(x)),
+    (ValueError, "must name all 4 axes", lambda: jco.transform(x, permutation=(1, 0))),
+    (ValueError, "must hold 4", lambda: jco.transform(x, padding=(1, 1))),
+    (ValueError, "at least 0", lambda: jco.transform(x, padding=[(0, -1)] * 4)),
+    (TypeError, "numeric type", lambda: jco.transform(x, dtype="text")),
+    (ValueError, "must divide the height", lambda: jco.space_to_depth(x, 4)),
+    (ValueError, "at least 1", lambda: jco.space_to_depth(x, 0)),
+    (ValueError, "a height, a width and bands", lambda: jco.space_to_depth(x[0, 0], 2)),
+    (ValueError, "must divide the 8 bands", lambda: jco.depth_to_space(x, 3)),
+    (ValueError, "got 'cuda'", lambda: jco.square(x, implementation="cuda")),
+    (ValueError, "got 'fast'", lambda: enter(implementation="fast")),
+    (TypeError, "must be a bool", lambda: enter(deterministic="yes")),
+    (ValueError, "at least 0", lambda: enter(workspace_limit=-1)),
+]
+
+
+@pytest.mark.parametrize(("kind", "pattern", "call"), BAD_CALLS)
+def test_bad_input(kind, pattern, call):
+    with pytest.raises(kind, match=pattern) as caught:
+        jax.eval_shape(call)
+    assert re.match(r"\w+: .+, got .+\. [A-Z].+\.$", str(caught.value))
+
+
+def test_band_bias_suggests_channels_first():
+    message = (
+        "band_bias: bias must have shape (64,) to match axis -1 of x (8, 32, 32, 64), got (32,). "
+        "For channels-first data pass axis=1."
+    )
+    with pytest.raises(ValueError, match=re.escape(message)):
+        jco.band_bias(np.ones((8, 32, 32, 64)), np.ones(32))
+
+
+UNSUPPORTED = [
+    ("not int32", lambda: jco.square(np.arange(8))),
+    ("no native kernel", lambda: jco.square(x, implementation="native")),
+    ("coef as a finite constant", lambda: jax.jit(lambda c: jco.activation(x, "elu", coef=c))(1.0)),
+    ("at most 8 axes", lambda: jco.transform(np.ones((2,) * 9), permutation=range(8, -1, -1))),
+    ("Python function", lambda: jco.custom_activation(abs, abs)(x, implementation="cudnn")),
+    (
+        "static shapes",
+        lambda: jax.eval_shape(
+            jco.square, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "f4")
+        ),
+    ),
+]
+
+
+@pytest.mark.parametrize(("limit", "call"), UNSUPPORTED)
+def test_cudnn_names_its_limit(limit, call, cudnn):
+    with pytest.raises(jco.UnsupportedError, match=f'{limit}.*Pass implementation="auto"'):
+        jax.eval_shape(call)
+
+
+def test_a_product_has_no_transpose():
+    with pytest.raises(ValueError, match="linear function"):
+        jax.linear_transpose(jco.square, x)(x)

@@ -1,0 +1,165 @@
+"""The handler on a GPU: threads, CUDA graphs, caches, failures and very large arrays."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import assert_close, normal, run_python, targets, value_and_pullback
+from rows import BY_NAME, join
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.core import native, program
+from jax_cudnn_ops.core.program import Step, View
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cudnn")]
+
+# Between them they use every routine of the handler.
+ROUTINES = [
+    ("band_bias-relu", "float32"),
+    ("band_mean-odd", "bfloat16"),
+    ("band_concat-odd-cut", "bfloat16"),
+    ("band_select", "float32"),
+    ("reduce-max", "float32"),
+    ("space_to_depth", "float16"),
+    ("band_bias-silu-first", "float64"),
+    ("band_select-odd", "float64"),
+]
+CAPTURE_EVERYTHING = {"xla_gpu_graph_min_graph_size": 1}
+
+
+def check_repeatedly(name, dtype, repeats, **compiler_options):
+    row = BY_NAME[name]
+    with jax.enable_x64(dtype == "float64"), jco.options(implementation="cudnn"):
+        step = jax.jit(partial(value_and_pullback, row.call), compiler_options=compiler_options)
+        for seed in range(repeats):
+            inputs = row.inputs(dtype, seed)
+            expected = row.value(*inputs)
+            assert_close(step(inputs, normal(expected.shape, dtype))[0], expected)
+
+
+@pytest.mark.parametrize(("name", "dtype"), ROUTINES)
+def test_inside_cuda_graphs(name, dtype):
+    check_repeatedly(name, dtype, 5, **CAPTURE_EVERYTHING)
+
+
+def test_calls_are_captured(tmp_path):
+    options = dict(CAPTURE_EVERYTHING, xla_dump_to=str(tmp_path))
+    jax.jit(jco.band_mean, compiler_options=options)(normal((2, 3, 8)))
+    (thunks,) = (path.read_text() for path in tmp_path.glob("*thunk_sequence_after*"))
+    assert 0 <= thunks.find("kCommandBuffer") < thunks.find("kCustomCall")
+
+
+@pytest.mark.parametrize("compiler_options", [{}, CAPTURE_EVERYTHING], ids=["plain", "captured"])
+def test_eight_threads_with_their_own_ops(compiler_options):
+    with ThreadPoolExecutor(8) as pool:
+        jobs = [pool.submit(check_repeatedly, *case, 200, **compiler_options) for case in ROUTINES]
+    assert [job.result() for job in jobs] == [None] * 8
+
+
+def test_eight_threads_with_one_executable():
+    @jax.jit
+    def f(x):
+        with jco.options(implementation="cudnn"):
+            return jco.band_mean(join(jco.square(x), jco.band_bias(x, x[0, 0])))
+
+    def work(seed):
+        x = normal((4, 64, 16), seed=seed)
+        assert_close(f(x), np.concatenate([x * x, x + x[0, 0]], -1).mean(1))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(list(pool.map(work, range(1600)))) == 1600
+
+
+def test_a_plan_is_built_once():
+    x, count = normal((3, 11, 40)), native.module().plans_built
+    before = count()
+    jax.jit(lambda x: jco.square(x))(x).block_until_ready()
+    assert count() == before + 1
+    jax.jit(lambda x: jco.square(x + 1))(x).block_until_ready()
+    assert count() == before + 1
+
+
+@pytest.mark.parametrize("options", [dict(workspace_limit=0), dict(deterministic=True)], ids=str)
+def test_options_leave_a_plan(options):
+    x = normal((8, 1024, 64))
+    with jco.options(**options):
+        means = [np.asarray(jco.band_mean(jco.square(x))) for _ in range(3)]
+        assert_close(jco.reduce(x, "max"), x.max())
+    assert_close(means[0], (x * x).mean(1))
+    assert len({mean.tobytes() for mean in means}) == 1
+
+
+def test_a_cudnn_failure_is_an_exception_and_the_process_goes_on():
+    mismatched = Step("transform", [View.packed(0, (1, 1, 2, 4)), View.packed(1, (1, 1, 4, 2))])
+    buffers = [(np.dtype("float32"), 8)] * 2 + [(np.dtype("uint8"), 0)]
+    types = [jax.ShapeDtypeStruct((1, size), dtype) for dtype, size in buffers[1:]]
+    call = partial(
+        jax.ffi.ffi_call(native.TENSOR_TARGET, types),
+        program=program.encode([mismatched], buffers, 1),
+    )
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=r"cudnnTransformTensor .* CUDNN_STATUS_BAD"
+    ):
+        jax.block_until_ready(call(jnp.ones((1, 8))))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="a buffer has another size"):
+        jax.block_until_ready(call(jnp.ones((1, 7))))
+    assert_close(jco.square(np.full(8, 3.0)), np.full(8, 9))
+
+
+def test_over_2_to_the_31_elements():
+    rows, pixels, bands = 8200, 1024, 256
+    per_row, per_band = np.arange(rows) % 7.0, np.arange(bands) % 5.0
+
+    @jax.jit
+    def f(per_row, bias):
+        x = jnp.broadcast_to(per_row[:, None, None], (rows, pixels, bands))
+        y, pullback = jax.vjp(partial(jco.band_bias, x), bias)
+        joined = join(y, jco.band_select(y, 8, 16))
+        return jco.band_mean(joined), jco.item_mean(y), pullback(y)[0]
+
+    inputs = per_row.astype("bfloat16"), per_band.astype("bfloat16")
+    assert len(targets(f.lower(*inputs).as_text())) == 6
+    y = per_row[:, None] + per_band
+    assert_close(f(*inputs), [np.concatenate([y, y[:, 8:16]], 1), y.mean(1), pixels * y.sum(0)])
+
+
+def test_persistent_compilation_cache(tmp_path):
+    code = """
+        import json, jax, numpy as np, jax_cudnn_ops as jco
+        hits = []
+        jax.monitoring.register_event_listener(lambda event, **_: hits.append("_hits" in event))
+        f = jax.jit(lambda x: jco.band_mean(x, implementation="cudnn"))
+        y = f(np.full((2, 3, 8), 5, np.float32))
+        print(json.dumps([float(np.asarray(y).sum()), any(hits)]))
+    """
+    environment = dict(
+        JAX_COMPILATION_CACHE_DIR=str(tmp_path / "cache"),
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    )
+    runs = [json.loads(run_python(code, tmp_path, **environment)) for _ in range(2)]
+    assert runs == [[80, False], [80, True]]
+
+
+def test_compiles_for_four_gpus_without_gathering(tmp_path):
+    code = """
+        import jax, jax_cudnn_ops as jco
+        from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
+        jax.config.update("jax_mock_gpu_topology", "1x4x1")
+
+        def loss(bias, x):
+            y = jco.band_bias(x, bias, activation="relu")
+            return jco.band_mean(jco.band_concat([x, y])).sum()
+
+        for kind in (AxisType.Auto, AxisType.Explicit):
+            mesh = Mesh(jax.devices(), ("data",), axis_types=(kind,))
+            bias = jax.ShapeDtypeStruct((8,), "float32", sharding=NamedSharding(mesh, P()))
+            x = jax.ShapeDtypeStruct((8, 4, 8), "float32", sharding=NamedSharding(mesh, P("data")))
+            text = jax.jit(jax.value_and_grad(loss)).lower(bias, x).compile().as_text()
+            print("jax_cudnn_ops_cudnn" in text, "all-reduce" in text, "all-gather" in text)
+    """
+    flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
+    assert run_python(code, tmp_path, XLA_FLAGS=flags).splitlines() == ["True True False"] * 2

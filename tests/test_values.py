@@ -1,0 +1,55 @@
+"""Every row against NumPy, in every dtype and on every implementation."""
+
+from functools import partial
+
+import jax
+import pytest
+from harness import TOLERANCES, assert_close, normal, targets, value_and_pullback
+from jax.test_util import check_grads
+from rows import ROWS
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.core import sharding
+
+every_row = pytest.mark.parametrize("row", ROWS, ids=str)
+
+
+def check_row(row, dtype):
+    inputs = row.inputs(dtype)
+    expected = row.value(*inputs)
+    cotangent = normal(expected.shape, dtype)
+    y, gradients = jax.jit(partial(value_and_pullback, row.call))(inputs, cotangent)
+    assert [x.dtype for x in (y, *gradients)] == [dtype] * (1 + len(inputs))
+    assert_close(y, expected)
+    differencing_error = 1e-8
+    tolerance = max(TOLERANCES[y.dtype.name], differencing_error)
+    assert_close(gradients, row.gradients(inputs, cotangent), tolerance)
+
+
+@every_row
+def test_value_and_gradient(row, dtype, implementation):
+    if implementation == "cudnn" and dtype == "float64" and not row.float64:
+        with pytest.raises(jco.UnsupportedError, match="no float64"):
+            row.call(*row.inputs(dtype))
+    else:
+        check_row(row, dtype)
+
+
+@every_row
+def test_in_groups(row, cudnn, monkeypatch):
+    """One device may hold several groups, and the handler then loops."""
+    monkeypatch.setattr(sharding, "partitions", lambda axis_context: 2)
+    check_row(row, "bfloat16")
+
+
+@every_row
+def test_derivatives_to_second_order(row, cudnn):
+    with jax.enable_x64(), jco.options(implementation="cudnn" if row.float64 else "auto"):
+        check_grads(jax.jit(row.call), row.inputs("float64"), order=2, eps=1e-6)
+
+
+@every_row
+@pytest.mark.gpu
+def test_executable_holds_the_kernels(row, cudnn):
+    text = jax.jit(row.call).lower(*row.inputs()).compile().as_text()
+    assert len(targets(text)) == row.calls[0]
