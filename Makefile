@@ -1,0 +1,42 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# More requirements for pip, such as jax==0.10.2.
+PINS ?=
+
+# CUDA 13 needs driver 580 and compute capability 7.5.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, 'NR == 1 && $$2 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
+comma := ,
+EXTRAS = test,lint$(if $(CUDA),$(comma)$(CUDA))
+NATIVE_SOURCES = $(wildcard xla_ffi/*)
+BIN = $(VENV)/bin
+
+.PHONY: example test lint benchmarks install clean
+
+example: install
+	$(BIN)/python examples/train_digits.py
+
+test: install
+	$(BIN)/pytest -n auto --maxprocesses 16 $(if $(CUDA),--gpu)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+benchmarks: install
+	$(BIN)/python -m benchmarks
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Python 3.11 or later is needed. Name one with: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]' $(PINS)
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist
