@@ -199,6 +199,7 @@ def all_cases(batch: int) -> Iterator[Case]:
             *other_cases(batch),
         ],
         "first": [*band_cases(batch, 256, 1), *layout_dependent_cases(batch, 1)],
+        "32-bands": [*band_cases(8 * batch, 32, 3)],
         "30-bands": [*band_cases(8 * batch, 30, 3)],
         "3-bands": [*band_cases(80 * batch, 3, 3)],
         "10x": [*band_cases(10 * batch, 256, 3)],

@@ -124,6 +124,18 @@ def test_batch_of_65536(dtype, implementation):
     assert_close(jco.transform(x, permutation=(0, 2, 1)), x.transpose(0, 2, 1))
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 16_384, 3), (2, 2_000, 24), (1, 8_191, 16), (3, 100, 1_000), (1, 1, 100_003)],
+    ids=str,
+)
+def test_long_and_narrow_arrays(shape, cudnn):
+    x, gate = normal(shape, "bfloat16"), normal((shape[0], 1, shape[2]), "bfloat16", 1)
+    assert_close(jco.band_bias(x, gate[0, 0]), wide(x) + wide(gate[0]))
+    assert_close(jco.binary(x, gate, "mul"), wide(x) * wide(gate))
+    assert_close(jco.square(x, scale=3.0), 3 * wide(x) ** 2)
+
+
 def test_many_arrays(implementation):
     arrays = [normal((2, 8), seed=seed) for seed in range(40)]
     assert_close(jco.band_concat(arrays), np.concatenate(arrays, -1))

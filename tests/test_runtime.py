@@ -111,20 +111,22 @@ def test_a_cudnn_failure_is_an_exception_and_the_process_goes_on():
 
 
 def test_over_2_to_the_31_elements():
-    rows, pixels, bands = 8200, 1024, 256
-    per_row, per_band = np.arange(rows) % 7.0, np.arange(bands) % 5.0
+    pixels, per_band = 1024, np.arange(256) % 5.0
 
     @jax.jit
     def f(per_row, bias):
-        x = jnp.broadcast_to(per_row[:, None, None], (rows, pixels, bands))
+        x = jnp.broadcast_to(per_row[:, None, None], (len(per_row), pixels, len(bias)))
         y, pullback = jax.vjp(partial(jco.band_bias, x), bias)
         joined = join(y, jco.band_select(y, 8, 16))
         return jco.band_mean(joined), jco.item_mean(y), pullback(y)[0]
 
-    inputs = per_row.astype("bfloat16"), per_band.astype("bfloat16")
-    assert len(targets(f.lower(*inputs).as_text())) == 6
-    y = per_row[:, None] + per_band
-    assert_close(f(*inputs), [np.concatenate([y, y[:, 8:16]], 1), y.mean(1), pixels * y.sum(0)])
+    # Groups come close to the limit. One test, since each case takes 17 GB.
+    for rows, dtype in [(16_000, "bfloat16"), (8_000, "float32")]:
+        per_row = np.arange(rows) % 7.0
+        inputs = per_row.astype(dtype), per_band.astype(dtype)
+        assert len(targets(f.lower(*inputs).as_text())) == 6
+        y = per_row[:, None] + per_band
+        assert_close(f(*inputs), [np.concatenate([y, y[:, 8:16]], 1), y.mean(1), pixels * y.sum(0)])
 
 
 def test_persistent_compilation_cache(tmp_path):

@@ -119,7 +119,7 @@ def custom_activation(
         if implementation == "cudnn":
             raise unsupported(op, "cuDNN cannot run a Python function")
         return dispatch(
-            op, lambda _: function(x), [x], implementation or "xla", lambda: "always XLA"
+            op, lambda _: function(x), [x], implementation or "auto", lambda: "always XLA"
         )
 
     return apply

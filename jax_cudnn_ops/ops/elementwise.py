@@ -22,6 +22,9 @@ from jax_cudnn_ops.core.sharding import map_groups
 from jax_cudnn_ops.graph import Graph, Value
 from jax_cudnn_ops.ops.shapes import collapse
 
+_TILE = 256
+_WORTH_WIDENING = 2**16  # Elements. Below it, repeating a row costs more than it saves.
+
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
@@ -100,11 +103,23 @@ def _choose_split(shapes: Sequence[Shape]) -> tuple[tuple[int, int], list[Shape]
 
 
 def _as_three_axes(operands: Sequence[Array]) -> list[Array]:
-    if operands[0].ndim == 1:  # Only scalars broadcast. Cut rows, so that one row serves for each.
-        width = math.gcd(operands[0].size, 256)
-        operands = [x.reshape(-1, min(x.size, width)) for x in operands]
+    if operands[0].ndim == 1:
+        return _widen([x.reshape(1, -1, 1) for x in operands])
     (m, n), shapes = _choose_split([x.shape for x in operands])
-    return [
+    tiled = [
         jnp.broadcast_to(x, shape).reshape(math.prod(shape[:m]), math.prod(shape[m:n]), -1)
         for x, shape in zip(operands, shapes, strict=True)
+    ]
+    has_column = any(x.shape[2] < tiled[0].shape[2] for x in tiled)
+    return tiled if has_column or tiled[0].size < _WORTH_WIDENING else _widen(tiled)
+
+
+def _widen(operands: Sequence[Array]) -> list[Array]:
+    """Joins short rows, which would leave most of cuDNN's tile idle."""
+    batch, rows, width = operands[0].shape
+    divisors = [k for k in range(1, 2 * _TILE // width + 1) if rows % k == 0]
+    join = max(divisors, key=lambda k: math.gcd(k * width, _TILE), default=1)
+    return [
+        x.reshape(batch, rows // join, -1) if x.shape[1] == rows else jnp.tile(x, join)
+        for x in operands
     ]
