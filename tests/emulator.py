@@ -74,7 +74,9 @@ def _activation(name, coef):
 
 
 _POINTWISE = {
+    "ABS": jnp.abs,
     "ADD": jnp.add,
+    "ADD_SQUARE": lambda a, b: a + b * b,
     "BINARY_SELECT": lambda x, y, condition: jnp.where(condition, x, y),
     "CMP_GT": jnp.greater,
     "CMP_LT": jnp.less,
@@ -82,8 +84,8 @@ _POINTWISE = {
     "DIV": jnp.divide,
     "EXP": jnp.exp,
     "IDENTITY": lambda x: x,
-    "MAX": jnp.maximum,
-    "MIN": jnp.minimum,
+    "MAX": jnp.fmax,
+    "MIN": jnp.fmin,
     "MUL": jnp.multiply,
     "SQRT": jnp.sqrt,
 }
@@ -123,7 +125,8 @@ def _legacy_activation(shape, *inputs, mode, coef, backward):
 
 def _op_tensor(shape, a, b, *, mode):
     assert a.shape == shape, "cuDNN broadcasts only b"
-    return jnp.sqrt(a) if mode == "sqrt" else _POINTWISE[mode.upper()](a, b)
+    binary = {"add": jnp.add, "mul": jnp.multiply, "min": jnp.minimum, "max": jnp.maximum}
+    return jnp.sqrt(a) if mode == "sqrt" else binary[mode](a, b)
 
 
 def _reduce(shape, x, *, mode):

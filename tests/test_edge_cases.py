@@ -58,6 +58,13 @@ def test_reductions_at_special_values(op, dtype, implementation):
         assert_close(jco.reduce(x, op, 0), REDUCTIONS[op](x, 0))
 
 
+@pytest.mark.parametrize("op", REDUCTIONS)
+def test_a_reduction_sees_every_element(op, cudnn):
+    """67 rows leave one over from cuDNN's slices. Each column has its outliers in other rows."""
+    x = (1 + 3 * np.eye(67) - np.eye(67, k=1) * (op != "prod")).astype(np.float32)
+    assert_close(jco.reduce(x, op, 0), REDUCTIONS[op](wide(x), 0))
+
+
 def test_ties_share_the_gradient(implementation):
     x = np.float32([1, 3, 3, -3] * 2)
     assert_close(jax.grad(jco.reduce)(x, "max"), np.array([0, 1, 1, 0] * 2) / 4)

@@ -53,7 +53,7 @@ def test_workspace_is_small_and_capped(limit):
     with jco.options(workspace_limit=limit):
         text = lower_for_cuda(jco.band_mean, x)
     workspace = int(text.split("xui8>")[0].rsplit("x", 1)[1])
-    assert workspace <= min(limit, x.size * 2 // 10)
+    assert min(limit, 1000) <= workspace <= min(limit, x.size * 2 // 10)
 
 
 @pytest.mark.parametrize("row", TRANSFORMED, ids=str)

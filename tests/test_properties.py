@@ -49,10 +49,11 @@ def test_any_axes(op, shape, dtype, data):
     assert_close(jax.jit(partial(jco.reduce, op=op, axis=axes))(x), REDUCTIONS[op](wide(x), axes))
 
 
+@pytest.mark.parametrize("op", ["mean", "abs_max"])
 @given(st.integers(1, 3), st.integers(100, 20_000), st.sampled_from([1, 3, 8, 24]), dtypes)
-def test_long_sums(batch, length, bands, dtype):
+def test_long_axes(op, batch, length, bands, dtype):
     x = normal((batch, length, bands), dtype)
-    assert_close(jax.jit(jco.band_mean)(x), wide(x).mean(1))
+    assert_close(jax.jit(partial(jco.reduce, op=op, axis=1))(x), REDUCTIONS[op](wide(x), 1))
 
 
 @given(shapes, dtypes, st.lists(st.integers(0, 9), min_size=1, max_size=3), st.data())

@@ -1,6 +1,7 @@
 """Private. A cuDNN graph as plain data, which `xla_ffi/graph.cc` builds and runs."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,13 +22,11 @@ class Graph:
         self._nodes.append({"op": op, "inputs": [x.index for x in values], **attributes})
         return Value(self, len(self._views) + len(self._nodes) - 1)
 
-    def store(
-        self, value: "Value", view: View, options: Options, *, exclude: Sequence[str] = ()
-    ) -> Step:
-        """The step that writes `value` to `view`, on a plan with none of the `exclude`d notes."""
+    def store(self, value: "Value", view: View, options: Options) -> Step:
+        """The step that writes `value` to `view`."""
         if value.index < len(self._views):
             value = value.apply("IDENTITY")
-        notes = [*exclude, "NONDETERMINISTIC"] if options.deterministic else [*exclude]
+        notes = ["NONDETERMINISTIC"] if options.deterministic else []
         parameters = {"nodes": self._nodes, "outputs": [value.index], "exclude": notes}
         return Step("graph", [*self._views, view], parameters)
 
@@ -61,3 +60,12 @@ class Value:
 
 def where(condition: Value, x: Value, y: Value | float) -> Value:
     return x.apply("BINARY_SELECT", y, condition)
+
+
+def extreme(kind: str, values: Sequence[Value]) -> Value:
+    """The `"min"` or `"max"` of `values`, and NaN if any is. cuDNN's own modes drop NaN."""
+    first, *rest = values
+    result = functools.reduce(lambda a, b: a.apply(kind.upper(), b), values)
+    # A sum of squares is NaN only if a term is.
+    witness = functools.reduce(lambda a, b: a.apply("ADD_SQUARE", b), rest, first * first)
+    return where(witness.apply("CMP_NEQ", witness), witness, result)

@@ -11,7 +11,7 @@ from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.core.dispatch import dispatch
 from jax_cudnn_ops.core.primitive import Context, Op
 from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.graph import Value, where
+from jax_cudnn_ops.graph import extreme
 from jax_cudnn_ops.ops import elementwise, legacy
 from jax_cudnn_ops.ops.polynomial import polynomial
 from jax_cudnn_ops.ops.shapes import with_rank
@@ -139,13 +139,11 @@ def _extremum_reference(x: Array, y: Array, *, kind: str) -> Array:
 
 
 def _extremum_route(context: Context, x: Array, y: Array, *, kind: str) -> Array:
-    def on_graph(x: Value, y: Value) -> Value:
-        # cuDNN's MIN and MAX drop NaN.
-        return where(x.apply("CMP_NEQ", x), x, where(x > y if kind == "max" else x < y, x, y))
-
     shape = jnp.broadcast_shapes(x.shape, y.shape)
     x, y = (y, x) if y.shape == shape else (jnp.broadcast_to(x, shape), y)
-    formula = elementwise.Formula(on_graph, functools.partial(legacy.op_tensor, kind))
+    formula = elementwise.Formula(
+        lambda *values: extreme(kind, values), functools.partial(legacy.op_tensor, kind)
+    )
     return elementwise.run(context, formula, [x, y], x.dtype)
 
 

@@ -23,7 +23,9 @@ def reduce(mode: str, x: Array) -> Array:
     """Reduces the middle axis, which must be longer than 1, and keeps it."""
     outer, _, inner = x.shape
     result = ShapeDtypeStruct((outer, 1, inner), x.dtype)
-    return _call("reduce", [x], result, workspace_bytes=1 << 20, mode=mode)
+    # cuDNN needs room for partial results, and says how much only on a GPU. The handler checks.
+    workspace_bytes = 2**16 + x.size * x.dtype.itemsize // 16
+    return _call("reduce", [x], result, workspace_bytes=workspace_bytes, mode=mode)
 
 
 def _type_of(x: Array) -> ShapeDtypeStruct:

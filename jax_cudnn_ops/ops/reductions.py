@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,9 +15,10 @@ from jax_cudnn_ops.core.dispatch import dispatch
 from jax_cudnn_ops.core.dtypes import FLOAT64, accumulator
 from jax_cudnn_ops.core.primitive import Context, Op
 from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.ops import legacy
+from jax_cudnn_ops.graph import Value, extreme, where
+from jax_cudnn_ops.ops import stages
 from jax_cudnn_ops.ops.shapes import collapse, shifted
-from jax_cudnn_ops.ops.summation import reduce_in_stages, total
+from jax_cudnn_ops.ops.summation import total
 
 _REFERENCES: dict[str, Callable[..., Array]] = {
     "prod": jnp.prod,
@@ -28,7 +30,7 @@ _REFERENCES: dict[str, Callable[..., Array]] = {
     "norm2": lambda x, **over: jnp.sqrt(jnp.sum((x * jnp.conj(x)).real, **over)),
 }
 _EXTREMES = ("min", "max", "abs_max")
-_SLOW = "cuDNN's routine for this reduction is slower than XLA"
+_NO_GRADIENT = "cuDNN has no gradient for this reduction, so XLA would have to repeat it"
 
 
 def reduce(
@@ -69,7 +71,7 @@ def reduce(
         y = y.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else y
         return y if keepdims else y.squeeze(axes)
 
-    objection = functools.partial(_sum_objection, x, axes) if op == "sum" else lambda: _SLOW
+    objection = functools.partial(_sum_objection, x, axes) if op == "sum" else lambda: _NO_GRADIENT
     return dispatch("reduce", compute, [x], implementation, objection)
 
 
@@ -93,11 +95,13 @@ def arg_reduce(
         values = jnp.abs(x) if op == "abs_max" else x
         if options.implementation == "xla":
             return jnp.argmin(values, axis) if op == "min" else jnp.argmax(values, axis)
-        # cuDNN does not promise the first index of a tie, so it finds the value and XLA the place.
-        extreme = _reduce(lax.stop_gradient(x), kind=op, axes=(axis,), options=options)
-        return jnp.argmax((values == extreme) | jnp.isnan(values), axis)
+        # cuDNN's indices need not be the first of a tie, so it finds the value and XLA the place.
+        best = _reduce(lax.stop_gradient(x), kind=op, axes=(axis,), options=options)
+        return jnp.argmax((values == best) | jnp.isnan(values), axis)
 
-    return dispatch("arg_reduce", compute, [x], implementation, lambda: _SLOW)
+    return dispatch(
+        "arg_reduce", compute, [x], implementation, lambda: "cuDNN would need two passes"
+    )
 
 
 def mean(
@@ -144,20 +148,34 @@ def _reference(x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
     return _REFERENCES[kind](x.astype(accumulator(x.dtype)), axis=axes, keepdims=True)
 
 
+def _formula(kind: str, slices: Sequence[Value]) -> Value:
+    match kind:
+        case "prod":
+            return functools.reduce(operator.mul, slices)
+        case "prod_nonzero":
+            return _formula("prod", [where(x.apply("CMP_NEQ", 0), x, 1) for x in slices])
+        case "min" | "max":
+            return extreme(kind, slices)
+        case "abs_max":
+            return extreme("max", [x.apply("ABS") for x in slices])
+        case "norm1":
+            return functools.reduce(operator.add, (x.apply("ABS") for x in slices))
+        case "norm2":
+            return functools.reduce(operator.add, (x * x for x in slices)).apply("SQRT")
+    raise KeyError(kind)
+
+
 def _route(context: Context, x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
-    if all(x.shape[axis] == 1 for axis in axes):
-        return _reference(x, kind=kind, axes=axes)
-
-    def kernel(x: Array) -> Array:
-        if x.shape[1] == 1:  # cuDNN refuses when no axis shrinks.
-            return _reference(x, kind=kind, axes=(1,))
-        return legacy.reduce(kind, x)
-
-    def finish(parts: Array, axes: tuple[int, ...]) -> Array:
-        return _reference(parts, kind="prod" if kind == "prod_nonzero" else kind, axes=axes)
-
-    # The routine refuses bfloat16, and would round partial results to float16.
-    return reduce_in_stages(context, x.astype(accumulator(x.dtype)), axes, kernel, finish)
+    return stages.reduce_in_stages(
+        context,
+        x,
+        axes,
+        kernel=functools.partial(stages.combine_slices, functools.partial(_formula, kind)),
+        legacy_mode=kind,
+        reference=functools.partial(_reference, kind=kind),
+        # A partial product that is zero has underflowed, and must count.
+        finish=functools.partial(_reference, kind="prod" if kind == "prod_nonzero" else kind),
+    )
 
 
 # cuDNN has no gradient for these, so the reference gives it.

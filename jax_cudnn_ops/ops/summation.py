@@ -1,52 +1,22 @@
 """Sum and broadcast: two linear primitives that transpose into each other."""
 
 import functools
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cudnn_ops.core import custom_call
 from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.dtypes import FLOAT32, FLOAT64, accumulator
+from jax_cudnn_ops.core.dtypes import FLOAT32, accumulator
 from jax_cudnn_ops.core.primitive import Context, Op
-from jax_cudnn_ops.core.program import View
 from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.core.sharding import explicit_sharding, map_groups
-from jax_cudnn_ops.graph import Graph
-from jax_cudnn_ops.ops import legacy
-from jax_cudnn_ops.ops.shapes import collapse, shifted, with_size
-
-
-def reduce_in_stages(
-    context: Context,
-    x: Array,
-    axes: Sequence[int],
-    kernel: Callable[[Array], Array],
-    finish: Callable[[Array, tuple[int, ...]], Array],
-) -> Array:
-    """Reduces `axes` of `x`, and keeps them with size 1.
-
-    `kernel` takes the longest run of reduced axes, from `(outer, length, inner)` to partial results
-    `(outer, parts, inner)`. `finish` reduces those, over the other runs and the groups too.
-    """
-    sizes, reduced = collapse(x.shape, [axis in axes for axis in range(x.ndim)])
-    runs = tuple(run for run in range(len(sizes)) if reduced[run])
-
-    def first_stage(x: Array) -> Array:
-        run = max(runs, key=lambda run: x.shape[run])
-        parts = kernel(x.reshape(math.prod(x.shape[:run]), x.shape[run], -1))
-        return parts.reshape(with_size(x.shape, run, -1))
-
-    shards = context.shards(x.shape[0])
-    parts = map_groups(first_stage, [x.reshape(sizes)], shards=shards, elements=x.size)
-    result = finish(parts.reshape(-1, *parts.shape[2:]), runs)
-    return result.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+from jax_cudnn_ops.core.sharding import explicit_sharding
+from jax_cudnn_ops.ops import stages
+from jax_cudnn_ops.ops.shapes import shifted
 
 
 def _sum_reference(x: Array, *, axes: tuple[int, ...]) -> Array:
@@ -54,58 +24,21 @@ def _sum_reference(x: Array, *, axes: tuple[int, ...]) -> Array:
 
 
 def _sum_route(context: Context, x: Array, *, axes: tuple[int, ...]) -> Array:
-    if all(x.shape[axis] == 1 for axis in axes):
-        return _sum_reference(x, axes=axes)
-    return reduce_in_stages(
-        context, x, axes, functools.partial(_partial_sums, context.options), jnp.sum
+    kernel: stages.Kernel = stages.multiply_by_ones
+    # A float32 product may run in TF32, and the notes of cuDNN's plans do not tell which do.
+    if x.dtype == FLOAT32:
+        kernel = functools.partial(
+            stages.combine_slices, functools.partial(functools.reduce, operator.add)
+        )
+    return stages.reduce_in_stages(
+        context,
+        x,
+        axes,
+        kernel=kernel,
+        legacy_mode="sum",
+        reference=_sum_reference,
+        finish=_sum_reference,
     )
-
-
-def _partial_sums(options: Options, x: Array) -> Array:
-    """cuDNN's reductions are several times slower than XLA's, so only float64 takes one."""
-    if x.shape[1] == 1:
-        return x.astype(accumulator(x.dtype))
-    if x.dtype == FLOAT64:
-        return legacy.reduce("sum", x)
-    # Any float32 product may run in TF32: the notes of cuDNN's plans do not tell which.
-    kernel = _add_slices if x.dtype in SLICED else _multiply_by_ones
-    parts, covered = kernel(options, x)
-    return jnp.concatenate([parts, x[:, covered:].astype(FLOAT32)], axis=1)
-
-
-SLICED = (FLOAT32,)
-_SLICES = 32
-_COLUMNS = 16384
-
-
-def _add_slices(options: Options, x: Array) -> tuple[Array, int]:
-    """Cuts the middle axis into slices and adds them. Also returns how much of it they cover."""
-    outer, length, inner = x.shape
-    rows = -(-length // _SLICES)
-    if rows > 8:
-        rows += -rows % (8 // math.gcd(inner, 8))  # Keeps the slices aligned for wide loads.
-    dims, strides = (1, outer, rows * inner), (x.size, length * inner, 1)
-    graph = Graph(*(View(0, dims, strides, i * rows * inner) for i in range(length // rows)))
-    step = graph.store(functools.reduce(operator.add, graph.inputs), View.packed(1, dims), options)
-    parts = custom_call.run([step], [x], ShapeDtypeStruct((outer, rows, inner), FLOAT32))
-    return parts, len(graph.inputs) * rows
-
-
-def _multiply_by_ones(options: Options, x: Array) -> tuple[Array, int]:
-    """Sums the middle axis as `ones @ x`. Also returns how much of it the product covers."""
-    outer, length, inner = x.shape
-    # Folding rows into columns gives a narrow sum enough independent work to fill the GPU.
-    fold = max(1, min(length // 64, _COLUMNS // (outer * inner)))
-    rows, columns = length // fold, fold * inner
-    graph = Graph(
-        View.packed(0, (outer, 1, rows)),
-        View(1, (outer, rows, columns), (length * inner, columns, 1)),
-    )
-    ones, matrix = graph.inputs
-    step = graph.store(ones @ matrix, View.packed(2, (outer, 1, columns)), options)
-    operands = [jnp.ones((outer, 1, rows), x.dtype), x]
-    parts = custom_call.run([step], operands, ShapeDtypeStruct((outer, fold, inner), FLOAT32))
-    return parts, rows * fold
 
 
 total = Op("sum", _sum_reference, _sum_route)
