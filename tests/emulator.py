@@ -93,6 +93,7 @@ _POINTWISE = {
 
 def _pointwise(shape, *inputs, mode, upper_clip=None, alpha=None):
     b, m, n = shape
+    assert max(b, n / 8) <= 65_535, "past the launch grid"
     assert inputs[0].shape == shape, "cuDNN broadcasts only later inputs"
     assert all(x.shape in (shape, (b, 1, n), (b, m, 1), ()) for x in inputs), "untested broadcast"
     assert b == 1 or m * n == 1 or all(x.shape != (b, 1, 1) for x in inputs), "wrong on cuDNN"

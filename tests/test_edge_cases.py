@@ -143,6 +143,17 @@ def test_long_and_narrow_arrays(shape, cudnn):
     assert_close(jco.square(x, scale=3.0), 3 * wide(x) ** 2)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"], indirect=True)
+@pytest.mark.parametrize("run", [2**21, 2**21 + 3])
+def test_rows_longer_than_the_launch_grid(run, dtype, cudnn):
+    x, column = normal((2, run), dtype), normal((2, 1), dtype, 1)
+    assert_close(jco.gate_bias(x, column), wide(x) + wide(column))
+    assert_close(jco.band_bias(x, x[0]), wide(x) + wide(x[0]))
+    assert_close(jco.reduce(x, "sum", 0), wide(x).sum(0))
+    assert_close(join(x, x), np.concatenate([x, x], -1))
+    assert_close(join(x[0], x[1]), x.ravel())
+
+
 def test_many_arrays(implementation):
     arrays = [normal((2, 8), seed=seed) for seed in range(40)]
     assert_close(jco.band_concat(arrays), np.concatenate(arrays, -1))

@@ -33,6 +33,10 @@ class View:
     def packed(cls, buffer: int, dims: Sequence[int]) -> "View":
         return cls(buffer, tuple(dims), packed_strides(dims))
 
+    def narrow(self, axis: int, start: int, length: int) -> "View":
+        dims = (*self.dims[:axis], length, *self.dims[axis + 1 :])
+        return View(self.buffer, dims, self.strides, self.offset + start * self.strides[axis])
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:

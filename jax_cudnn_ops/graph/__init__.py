@@ -7,6 +7,7 @@ from typing import Any
 
 from jax_cudnn_ops.core.program import Step, View
 from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.graph import grid
 
 
 class Graph:
@@ -22,13 +23,13 @@ class Graph:
         self._nodes.append({"op": op, "inputs": [x.index for x in values], **attributes})
         return Value(self, len(self._views) + len(self._nodes) - 1)
 
-    def store(self, value: "Value", view: View, options: Options) -> Step:
-        """The step that writes `value` to `view`."""
+    def store(self, value: "Value", view: View, options: Options) -> list[Step]:
+        """The steps that write `value` to `view`."""
         if value.index < len(self._views):
             value = value.apply("IDENTITY")
         notes = ["NONDETERMINISTIC"] if options.deterministic else []
         parameters = {"nodes": self._nodes, "outputs": [value.index], "exclude": notes}
-        return Step("graph", [*self._views, view], parameters)
+        return [Step("graph", views, parameters) for views in grid.launches([*self._views, view])]
 
 
 @dataclasses.dataclass(frozen=True)

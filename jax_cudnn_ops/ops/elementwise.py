@@ -46,8 +46,8 @@ def run(context: Context, formula: Formula, operands: Sequence[Array], dtype: np
             return formula.legacy(*(x.astype(FLOAT64) for x in tiled)).astype(dtype)
         graph = Graph(*(View.packed(index, x.shape) for index, x in enumerate(tiled)))
         output = View.packed(len(tiled), tiled[0].shape)
-        step = graph.store(formula.graph(*graph.inputs), output, context.options)
-        return custom_call.run([step], tiled, ShapeDtypeStruct(output.dims, dtype))
+        steps = graph.store(formula.graph(*graph.inputs), output, context.options)
+        return custom_call.run(steps, tiled, ShapeDtypeStruct(output.dims, dtype))
 
     collapsed = map(jnp.reshape, operands, _collapse([x.shape for x in operands]))
     shards = context.shards(shape[0] if shape else 1)

@@ -5,6 +5,8 @@ from jax import Array, ShapeDtypeStruct
 from jax_cudnn_ops.core import custom_call
 from jax_cudnn_ops.core.program import Step, View
 
+_SLICES = 12
+
 
 def op_tensor(mode: str, a: Array, b: Array) -> Array:
     """`mode(a, b)`, where `b` broadcasts to `a`. A unary mode ignores `b`."""
@@ -19,13 +21,23 @@ def activation_backward(mode: str, coef: float, y: Array, dy: Array, x: Array) -
     return _call("activation", [y, dy, x], _type_of(x), mode=mode, coef=coef, backward=True)
 
 
-def reduce(mode: str, x: Array) -> Array:
-    """Reduces the middle axis, which must be longer than 1, and keeps it."""
-    outer, _, inner = x.shape
-    result = ShapeDtypeStruct((outer, 1, inner), x.dtype)
-    # cuDNN needs room for partial results, and says how much only on a GPU. The handler checks.
-    workspace_bytes = 2**16 + x.size * x.dtype.itemsize // 16
-    return _call("reduce", [x], result, workspace_bytes=workspace_bytes, mode=mode)
+def reduce(mode: str, x: Array) -> tuple[Array, int]:
+    """Reduces slices of the middle axis. Returns their results, and how much of it they cover.
+
+    cuDNN wants as much workspace as a tensor holds, so it gets one slice at a time.
+    """
+    outer, length, inner = x.shape
+    rows = max(2, length // _SLICES)
+    source, parts = (
+        View.packed(i, (1, outer, n, inner)) for i, n in enumerate([length, length // rows])
+    )
+    steps = [
+        Step("reduce", [source.narrow(2, i * rows, rows), parts.narrow(2, i, 1)], {"mode": mode})
+        for i in range(length // rows)
+    ]
+    result = ShapeDtypeStruct(parts.dims[1:], x.dtype)
+    workspace_bytes = outer * rows * inner * x.dtype.itemsize
+    return custom_call.run(steps, [x], result, workspace_bytes=workspace_bytes), len(steps) * rows
 
 
 def _type_of(x: Array) -> ShapeDtypeStruct:
@@ -33,14 +45,8 @@ def _type_of(x: Array) -> ShapeDtypeStruct:
 
 
 def _call(
-    routine: str,
-    operands: list[Array],
-    result: ShapeDtypeStruct,
-    *,
-    workspace_bytes: int = 0,
-    **parameters: object,
+    routine: str, operands: list[Array], result: ShapeDtypeStruct, **parameters: object
 ) -> Array:
     shapes = [*(x.shape for x in operands), result.shape]
     views = [View.packed(index, (1, *shape)) for index, shape in enumerate(shapes)]
-    step = Step(routine, views, parameters)
-    return custom_call.run([step], operands, result, workspace_bytes=workspace_bytes)
+    return custom_call.run([Step(routine, views, parameters)], operands, result)

@@ -71,8 +71,11 @@ def _route(
             return View(buffer, (rows, length * inner), (widths[buffer], 1), start * inner)
 
         copies = [
-            _copy(view(i, source, length), view(output, destination, length), dtype, context)
+            step
             for i, (source, destination, length) in enumerate(pieces)
+            for step in _copy(
+                view(i, source, length), view(output, destination, length), dtype, context
+            )
         ]
         zeros = [Step("zero", [view(output, *gap)]) for gap in _gaps(pieces, size) if gap[1]]
         return custom_call.run(copies + zeros, sources, ShapeDtypeStruct((rows, widths[-1]), dtype))
@@ -83,22 +86,15 @@ def _route(
     return map_groups(copy_rows, matrices, shards=shards, elements=elements).reshape(shape)
 
 
-def _copy(source: View, destination: View, dtype: Any, context: Context) -> Step:
+def _copy(source: View, destination: View, dtype: Any, context: Context) -> list[Step]:
     rows, run = source.dims
     if dtype == FLOAT64:
         # The routine is many times slower unless the run is the channel axis of an NHWC tensor.
-        return Step(
-            "transform",
-            [
-                View(
-                    v.buffer,
-                    (rows, run, 1, 1),
-                    (v.strides[0], 1, v.strides[0], v.strides[0]),
-                    v.offset,
-                )
-                for v in (source, destination)
-            ],
-        )
+        images = [
+            View(v.buffer, (rows, run, 1, 1), (*v.strides, v.strides[0], v.strides[0]), v.offset)
+            for v in (source, destination)
+        ]
+        return [Step("transform", images)]
     source, destination = (
         View(v.buffer, (1, rows, run), (rows * v.strides[0], *v.strides), v.offset)
         for v in (source, destination)

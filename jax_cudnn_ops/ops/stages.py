@@ -23,7 +23,7 @@ Kernel = Callable[[Options, Array], tuple[Array, int]]
 """Takes `(outer, length, inner)` to partial results `(outer, parts, inner)` in float32, and says
 how much of `length` they cover."""
 
-_SLICES = 32
+_SLICES = 8
 _COLUMNS = 16384
 
 
@@ -51,8 +51,9 @@ def reduce_in_stages(
         if x.shape[1] == 1:
             return reference(x, axes=(1,))
         if x.dtype == FLOAT64:
-            return legacy.reduce(legacy_mode, x)
-        parts, covered = kernel(context.options, x)
+            parts, covered = legacy.reduce(legacy_mode, x)
+        else:
+            parts, covered = kernel(context.options, x)
         if covered == x.shape[1]:
             return parts
         return jnp.concatenate([parts, reference(x[:, covered:], axes=(1,))], axis=1)
@@ -78,8 +79,8 @@ def combine_slices(
         rows += -rows % (8 // math.gcd(inner, 8))  # Keeps the slices aligned for wide loads.
     dims, strides = (1, outer, rows * inner), (x.size, length * inner, 1)
     graph = Graph(*(View(0, dims, strides, i * rows * inner) for i in range(length // rows)))
-    step = graph.store(formula(graph.inputs), View.packed(1, dims), options)
-    parts = custom_call.run([step], [x], ShapeDtypeStruct((outer, rows, inner), FLOAT32))
+    steps = graph.store(formula(graph.inputs), View.packed(1, dims), options)
+    parts = custom_call.run(steps, [x], ShapeDtypeStruct((outer, rows, inner), FLOAT32))
     return parts, len(graph.inputs) * rows
 
 
@@ -94,9 +95,9 @@ def multiply_by_ones(options: Options, x: Array) -> tuple[Array, int]:
         View(1, (outer, rows, columns), (length * inner, columns, 1)),
     )
     ones, matrix = graph.inputs
-    step = graph.store(ones @ matrix, View.packed(2, (outer, 1, columns)), options)
+    steps = graph.store(ones @ matrix, View.packed(2, (outer, 1, columns)), options)
     parts = custom_call.run(
-        [step],
+        steps,
         [jnp.ones((outer, 1, rows), x.dtype), x],
         ShapeDtypeStruct((outer, fold, inner), FLOAT32),
         workspace_bytes=min(options.workspace_limit, x.size * x.dtype.itemsize // 16),
