@@ -93,7 +93,7 @@ _POINTWISE = {
 
 def _pointwise(shape, *inputs, mode, upper_clip=None, alpha=None):
     b, m, n = shape
-    assert max(b, n / 8) <= 65_535, "past the launch grid"
+    assert n <= 8 * 65_535, "past the launch grid"
     assert inputs[0].shape == shape, "cuDNN broadcasts only later inputs"
     assert all(x.shape in (shape, (b, 1, n), (b, m, 1), ()) for x in inputs), "untested broadcast"
     assert b == 1 or m * n == 1 or all(x.shape != (b, 1, 1) for x in inputs), "wrong on cuDNN"
@@ -107,11 +107,15 @@ def _pointwise(shape, *inputs, mode, upper_clip=None, alpha=None):
 
 
 def _graph(shape, *inputs, nodes, outputs, exclude):
+    assert shape[0] <= 65_535, "past the launch grid"
     values = list(inputs)
     for node in nodes:
         op, arguments = node.pop("op"), [values[index] for index in node.pop("inputs")]
         if op == "constant":
             values.append(jnp.float32(node["value"]))
+        elif op == "convolution":
+            assert "TENSOR_CORE" in exclude, "may use TF32"
+            values.append(jnp.einsum("nchw,kcij->nkhw", *arguments))  # The filter is 1 x 1.
         elif op == "matmul":
             values.append(jnp.matmul(*arguments))
         else:
@@ -133,7 +137,10 @@ def _op_tensor(shape, a, b, *, mode):
 def _reduce(shape, x, *, mode):
     assert x.shape != shape, "cuDNN needs an axis that shrinks"
     over = dict(axis=[i for i in range(x.ndim) if shape[i] == 1], keepdims=True)
-    if mode in ("sum", "prod", "min", "max"):
+    if mode in ("min", "max"):
+        start = np.finfo(x.dtype).max * (1 if mode == "min" else -1)
+        return getattr(jnp, mode)(x, initial=start, **over)
+    if mode in ("sum", "prod"):
         return getattr(jnp, mode)(x, **over)
     if mode == "prod_nonzero":
         return jnp.prod(x, where=x != 0, **over)

@@ -154,6 +154,18 @@ def test_rows_longer_than_the_launch_grid(run, dtype, cudnn):
     assert_close(join(x[0], x[1]), x.ravel())
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"], indirect=True)
+def test_tall_arrays(dtype, cudnn):
+    x, column = normal((17_408, 136), dtype), normal((17_408, 1), dtype, 1)
+    assert_close(jco.band_bias(x, x[0]), wide(x) + wide(x[0]))
+    assert_close(jco.gate_bias(x, column), wide(x) + wide(column))
+    assert_close(join(x, x), np.concatenate([x, x], -1))
+    assert_close(jco.transform(x[5:], padding=[(0, 0), (8, 3)]), np.pad(x[5:], [(0, 0), (8, 3)]))
+    assert_close(jco.band_mean(x.reshape(2176, -1, 8)), wide(x).reshape(2176, -1, 8).mean(1))
+    for length in (136, 49, 2):
+        assert_close(jco.item_mean(x[:, :length]), wide(x[:, :length]).mean(1))
+
+
 def test_many_arrays(implementation):
     arrays = [normal((2, 8), seed=seed) for seed in range(40)]
     assert_close(jco.band_concat(arrays), np.concatenate(arrays, -1))

@@ -51,6 +51,16 @@ Value AddMatmul(fe::graph::Graph& graph, const Json& node, const std::vector<Val
   return graph.matmul(inputs[0], inputs[1], fe::graph::Matmul_attributes());
 }
 
+// Without padding, and with strides and dilations of 1.
+Value AddConvolution(fe::graph::Graph& graph, const Json& node, const std::vector<Value>& inputs) {
+  AllowFields(node, {"op", "inputs"});
+  Require(inputs.size() == 2, "a convolution takes images and a filter");
+  return graph.conv_fprop(
+      inputs[0], inputs[1],
+      fe::graph::Conv_fprop_attributes().set_padding({0, 0}).set_stride({1, 1}).set_dilation(
+          {1, 1}));
+}
+
 Value AddConstant(fe::graph::Graph& graph, const Json& node, const std::vector<Value>&) {
   AllowFields(node, {"op", "inputs", "value"});
   return graph.tensor(
@@ -78,9 +88,10 @@ void AddNodes(fe::graph::Graph& graph, const Json& parameters, const Views& view
     for (const Json& index : List(node.at("inputs"))) {
       inputs.push_back(values[Integer(index, 0, values.size() - 1)]);
     }
-    const auto add = Choose<decltype(&AddMatmul)>(
-        node.at("op"),
-        {{"constant", AddConstant}, {"matmul", AddMatmul}, {"pointwise", AddPointwise}});
+    const auto add = Choose<decltype(&AddMatmul)>(node.at("op"), {{"constant", AddConstant},
+                                                                  {"convolution", AddConvolution},
+                                                                  {"matmul", AddMatmul},
+                                                                  {"pointwise", AddPointwise}});
     values.push_back(add(graph, node, inputs));
   }
   for (size_t i = input_count; i < views.size(); ++i) {

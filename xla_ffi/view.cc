@@ -5,9 +5,9 @@
 namespace jax_cudnn_ops {
 namespace {
 
-std::vector<int64_t> PositiveIntegers(const Json& values) {
+std::vector<int64_t> Integers(const Json& values, int64_t low) {
   std::vector<int64_t> integers;
-  for (const Json& value : List(values)) integers.push_back(Integer(value, 1, kMaxElements));
+  for (const Json& value : List(values)) integers.push_back(Integer(value, low, kMaxElements));
   return integers;
 }
 
@@ -32,8 +32,8 @@ ElementType ElementType::Parse(const Json& name) {
 
 View::View(const Json& description)
     : type(ElementType::Parse(description.at("dtype"))),
-      dims(PositiveIntegers(description.at("dims"))),
-      strides(PositiveIntegers(description.at("strides"))),
+      dims(Integers(description.at("dims"), 1)),
+      strides(Integers(description.at("strides"), 0)),
       alignment(Integer(description.at("alignment"), 1, 16)) {
   AllowFields(description, {"dtype", "dims", "strides", "alignment"});
   Require(!dims.empty() && dims.size() <= CUDNN_DIM_MAX, "a tensor has 1 to 8 axes");

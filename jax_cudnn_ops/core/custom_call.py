@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
@@ -37,6 +38,14 @@ def run(
         *(x.reshape(1, -1) for x in operands), steps=tuple(steps), results=results
     )
     return flat.reshape(result.shape)
+
+
+def constant(value: float, size: int, dtype: np.dtype) -> Array:
+    """An operand that starts with `size` copies of `value`, and costs no launch.
+
+    XLA would fill a uniform array anew on every call, so one more element differs.
+    """
+    return jnp.asarray(np.array([value, value + 1], dtype).repeat([size, 1]))
 
 
 def ask_cudnn(route: ClosedJaxpr) -> None:

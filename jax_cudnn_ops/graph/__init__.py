@@ -9,6 +9,8 @@ from jax_cudnn_ops.core.program import Step, View
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.graph import grid
 
+_INEXACT = ["TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD"]
+
 
 class Graph:
     """Nodes over input views."""
@@ -23,13 +25,18 @@ class Graph:
         self._nodes.append({"op": op, "inputs": [x.index for x in values], **attributes})
         return Value(self, len(self._views) + len(self._nodes) - 1)
 
-    def store(self, value: "Value", view: View, options: Options) -> list[Step]:
-        """The steps that write `value` to `view`."""
+    def store(
+        self, value: "Value", view: View, options: Options, *, exact: bool = False
+    ) -> list[Step]:
+        """The steps that write `value` to `view`. If `exact`, products keep all of float32."""
         if value.index < len(self._views):
             value = value.apply("IDENTITY")
         notes = ["NONDETERMINISTIC"] if options.deterministic else []
+        notes += _INEXACT if exact else []
         parameters = {"nodes": self._nodes, "outputs": [value.index], "exclude": notes}
-        return [Step("graph", views, parameters) for views in grid.launches([*self._views, view])]
+        is_pointwise = all(node["op"] in ("constant", "pointwise") for node in self._nodes)
+        arrange = grid.pointwise if is_pointwise else grid.batches
+        return [Step("graph", views, parameters) for views in arrange([*self._views, view])]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,34 +1,39 @@
-"""Cuts a graph's `(B, M, N)` views into parts that one launch can cover.
+"""Arranges a graph's `(B, M, N)` views for cuDNN's launch grid.
 
-cuDNN puts `B` and the tiles of `N` on axes of the CUDA grid that hold 65,535 blocks. It accepts a
-graph past that limit, whose launch then fails.
+The grid's axes are the tiles of `M`, the tiles of `N`, and `B`. The last two hold 65,535 blocks.
+cuDNN accepts a graph past that limit, whose launch then fails.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jax_cudnn_ops.core.program import View
 
-MAX_BLOCKS = 65_535
-_NARROWEST_TILE = 8
+_MAX_BLOCKS = 65_535
+_TILE_ROWS, _NARROWEST_TILE, _WIDEST_TILE = 32, 8, 64
 _ROW = 256
+_SLAB = 2**19
 
 Views = Sequence[View]
+"""The views of one launch. The last is the result."""
 
 
-def launches(views: Views) -> list[Views]:
-    """The views of each launch. The last view is the result, to which the others broadcast."""
+def batches(views: Views) -> list[Views]:
+    return _cut(views, 0, _MAX_BLOCKS)
+
+
+def pointwise(views: Views) -> list[Views]:
     return [
         part
         for folded in _fold_long_rows(views)
-        for batch in _cut(folded, 0, MAX_BLOCKS)
-        for part in _cut(batch, 2, MAX_BLOCKS * _NARROWEST_TILE)
+        for batch in batches(_stack_slabs(folded))
+        for part in _cut(batch, 2, _MAX_BLOCKS * _NARROWEST_TILE)
     ]
 
 
 def _fold_long_rows(views: Views) -> list[Views]:
     """Makes each long row a matrix, so that one launch takes all but its end."""
     batch, rows, run = dims = views[-1].dims
-    if run <= MAX_BLOCKS or batch > 1 or any(view.dims != dims for view in views):
+    if run <= _MAX_BLOCKS or batch > 1 or any(view.dims != dims for view in views):
         return [views]
     end = run % _ROW
     matrices = [
@@ -37,10 +42,33 @@ def _fold_long_rows(views: Views) -> list[Views]:
     return [matrices, [v.narrow(2, run - end, end) for v in views]] if end else [matrices]
 
 
-def _cut(views: Views, axis: int, limit: int) -> Iterator[Views]:
+def _stack_slabs(views: Views) -> Views:
+    """Makes a tall matrix a batch of short ones.
+
+    Blocks run down one column of tiles before the next. In a tall matrix that scatters the
+    accesses, which costs a tenth of the memory bandwidth.
+    """
+    batch, rows, run = views[-1].dims
+    if batch > 1 or run <= _WIDEST_TILE or rows * run <= 4 * _SLAB:
+        return views
+    heights = range(_TILE_ROWS, _SLAB // run + 1, _TILE_ROWS)
+    height = max((h for h in heights if rows % h == 0), default=rows)
+
+    def stack(view: View) -> View:
+        tall = view.dims[1] == rows
+        dims = (rows // height, height if tall else 1, view.dims[2])
+        strides = (height * view.strides[1] if tall else 0, *view.strides[1:])
+        return View(view.buffer, dims, strides, view.offset)
+
+    return views if height == rows else [stack(view) for view in views]
+
+
+def _cut(views: Views, axis: int, limit: int) -> list[Views]:
     size, length = views[-1].dims[axis], limit - limit % 8  # Parts stay aligned for wide loads.
-    for start in range(0, size, length):
-        yield [
+    return [
+        [
             v.narrow(axis, start, min(length, size - start)) if v.dims[axis] == size else v
             for v in views
         ]
+        for start in range(0, size, length)
+    ]

@@ -77,7 +77,7 @@ def legacy_value(kind: str, coef: float, x: Array) -> Array:
     if kind in ("gelu", "softplus"):
         raise UnsupportedError(f"cuDNN has no float64 {kind}")
     if kind == "sqrt":
-        return legacy.op_tensor(kind, x, x)
+        return jnp.where(x == 0, x, legacy.op_tensor(kind, x, x))  # cuDNN drops the sign of zero.
     y = legacy.activation(kind, coef, x)
     # cuDNN's exp(x) - 1 cancels near zero.
     return jnp.where((x < 0) & (x > -1e-3), coef * jnp.expm1(x), y) if kind == "elu" else y

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.core.dispatch import dispatch
-from jax_cudnn_ops.core.dtypes import FLOAT64, accumulator
+from jax_cudnn_ops.core.dtypes import FLOAT64, FLOATS, accumulator
 from jax_cudnn_ops.core.primitive import Context, Op
 from jax_cudnn_ops.core.settings import Implementation, Options
 from jax_cudnn_ops.graph import Value, extreme, where
@@ -64,7 +64,7 @@ def reduce(
 
     def compute(options: Options) -> Array:
         if op == "sum":
-            y = total(x, axes=axes, options=options)
+            y = total(x, axes, options, dtype=x.dtype if x.dtype in FLOATS else None)
         else:
             operand = arguments.inexact(x) if op == "norm2" else x
             y = _reduce(operand, kind=op, axes=axes, options=options)
@@ -117,8 +117,9 @@ def mean(
     count = math.prod(x.shape[axis] for axis in axes)
 
     def compute(options: Options) -> Array:
-        sums = total(arguments.inexact(x), axes=axes, options=options)
-        means = sums / (count if jax.export.is_symbolic_dim(count) else float(count))
+        divisor = count if jax.export.is_symbolic_dim(count) else float(count)
+        narrow = None if factors else dtype  # With factors, the one rounding comes after them.
+        means = total(arguments.inexact(x), axes, options, divisor=divisor, dtype=narrow)
         y = math.prod(factors, start=means).astype(dtype)  # type: ignore[attr-defined]
         return y if keepdims else y.squeeze(axes)
 
@@ -166,16 +167,22 @@ def _formula(kind: str, slices: Sequence[Value]) -> Value:
 
 
 def _route(context: Context, x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
-    return stages.reduce_in_stages(
+    reference = functools.partial(_reference, kind=kind)
+    y = stages.reduce_in_stages(
         context,
         x,
         axes,
         kernel=functools.partial(stages.combine_slices, functools.partial(_formula, kind)),
         legacy_mode=kind,
-        reference=functools.partial(_reference, kind=kind),
+        reference=reference,
         # A partial product that is zero has underflowed, and must count.
         finish=functools.partial(_reference, kind="prod" if kind == "prod_nonzero" else kind),
     )
+    if x.dtype == FLOAT64 and kind in ("min", "max"):
+        # cuDNN starts from the largest finite number, which hides a run of infinities.
+        in_doubt = jnp.any(jnp.abs(y) == jnp.finfo(x.dtype).max)
+        return lax.cond(in_doubt, lambda: reference(x, axes=axes), lambda: y)
+    return y
 
 
 # cuDNN has no gradient for these, so the reference gives it.

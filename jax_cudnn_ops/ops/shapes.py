@@ -32,6 +32,11 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def kept(shape: Shape, axes: Sequence[int]) -> Shape:
+    """The shape of a reduction over `axes` that keeps them."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
 def shifted(axes: Sequence[int]) -> tuple[int, ...]:
     """The same axes behind a new leading one."""
     return tuple(axis + 1 for axis in axes)

@@ -19,6 +19,8 @@ from jax_cudnn_ops.core.sharding import map_groups
 from jax_cudnn_ops.graph import Graph
 from jax_cudnn_ops.ops.shapes import with_size
 
+_TILE_ROWS, _SHORT_ROW = 64, 1024
+
 
 class Piece(NamedTuple):
     """`length` entries of an operand, from index `source` to index `destination` of the result."""
@@ -64,8 +66,14 @@ def _route(
     inner = math.prod(shape[axis + 1 :])
 
     def copy_rows(*sources: Array) -> Array:
-        rows, output = sources[0].shape[0], len(sources)
-        widths = [*(x.shape[1] for x in sources), size * inner]
+        rows = sources[0].shape[0]
+        gaps = [gap for gap in _gaps(pieces, size) if gap[1]]
+        widest = inner * max((length for _, length in gaps), default=0)
+        # A memset pays for each row, so many short ones are copied from a tile of zeros instead.
+        copy_zeros = dtype != FLOAT64 and rows >= 64 * _TILE_ROWS and 0 < widest <= _SHORT_ROW
+        tile = [custom_call.constant(0, _TILE_ROWS * widest, dtype)] if copy_zeros else []
+        output = len(sources) + len(tile)
+        widths = {output: size * inner, **{i: x.shape[1] for i, x in enumerate(sources)}}
 
         def view(buffer: int, start: int, length: int) -> View:
             return View(buffer, (rows, length * inner), (widths[buffer], 1), start * inner)
@@ -77,8 +85,13 @@ def _route(
                 view(i, source, length), view(output, destination, length), dtype, context
             )
         ]
-        zeros = [Step("zero", [view(output, *gap)]) for gap in _gaps(pieces, size) if gap[1]]
-        return custom_call.run(copies + zeros, sources, ShapeDtypeStruct((rows, widths[-1]), dtype))
+        zeros = [
+            step
+            for gap in gaps
+            for step in _clear(view(output, *gap), output - 1 if tile else None, context)
+        ]
+        result = ShapeDtypeStruct((rows, size * inner), dtype)
+        return custom_call.run(copies + zeros, [*sources, *tile], result)
 
     matrices = [x.reshape(math.prod(shape[:axis]), -1) for x in operands]
     shards = context.shards(shape[0] if axis else 1)
@@ -101,6 +114,18 @@ def _copy(source: View, destination: View, dtype: Any, context: Context) -> list
     )
     graph = Graph(source)
     return graph.store(graph.inputs[0], destination, context.options)
+
+
+def _clear(gap: View, tile: int | None, context: Context) -> list[Step]:
+    """Zeroes a matrix, from the zeros in buffer `tile` if there is one."""
+    if tile is None:
+        return [Step("zero", [gap])]
+    (rows, run), pitch = gap.dims, gap.strides[0]
+    dims, left = (rows // _TILE_ROWS, _TILE_ROWS, run), rows % _TILE_ROWS
+    graph = Graph(View(tile, dims, (0, run, 1)))
+    tiles = View(gap.buffer, dims, (_TILE_ROWS * pitch, pitch, 1), gap.offset)
+    rest = _clear(gap.narrow(0, rows - left, left), None, context) if left else []
+    return [*graph.store(graph.inputs[0], tiles, context.options), *rest]
 
 
 _splice = Op("splice", _reference, _route)

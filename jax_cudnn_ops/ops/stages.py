@@ -17,14 +17,13 @@ from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.core.sharding import map_groups
 from jax_cudnn_ops.graph import Graph, Value
 from jax_cudnn_ops.ops import legacy
-from jax_cudnn_ops.ops.shapes import collapse, with_size
+from jax_cudnn_ops.ops.shapes import collapse, kept, with_size
 
 Kernel = Callable[[Options, Array], tuple[Array, int]]
 """Takes `(outer, length, inner)` to partial results `(outer, parts, inner)` in float32, and says
 how much of `length` they cover."""
 
 _SLICES = 8
-_COLUMNS = 16384
 
 
 def reduce_in_stages(
@@ -66,7 +65,7 @@ def reduce_in_stages(
     shards = context.shards(x.shape[0])
     parts = map_groups(first_stage, [x.reshape(sizes)], shards=shards, elements=x.size)
     result = finish(parts.reshape(-1, *parts.shape[2:]), axes=runs)
-    return result.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    return result.reshape(kept(x.shape, axes))
 
 
 def combine_slices(
@@ -82,24 +81,3 @@ def combine_slices(
     steps = graph.store(formula(graph.inputs), View.packed(1, dims), options)
     parts = custom_call.run(steps, [x], ShapeDtypeStruct((outer, rows, inner), FLOAT32))
     return parts, len(graph.inputs) * rows
-
-
-def multiply_by_ones(options: Options, x: Array) -> tuple[Array, int]:
-    """A `Kernel` that sums as `ones @ x`."""
-    outer, length, inner = x.shape
-    # Folding rows into columns gives a narrow sum enough independent work to fill the GPU.
-    fold = max(1, min(length // 64, _COLUMNS // (outer * inner)))
-    rows, columns = length // fold, fold * inner
-    graph = Graph(
-        View.packed(0, (outer, 1, rows)),
-        View(1, (outer, rows, columns), (length * inner, columns, 1)),
-    )
-    ones, matrix = graph.inputs
-    steps = graph.store(ones @ matrix, View.packed(2, (outer, 1, columns)), options)
-    parts = custom_call.run(
-        steps,
-        [jnp.ones((outer, 1, rows), x.dtype), x],
-        ShapeDtypeStruct((outer, fold, inner), FLOAT32),
-        workspace_bytes=min(options.workspace_limit, x.size * x.dtype.itemsize // 16),
-    )
-    return parts, rows * fold

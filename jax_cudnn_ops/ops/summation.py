@@ -1,12 +1,12 @@
 """Sum and broadcast: two linear primitives that transpose into each other."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -14,52 +14,84 @@ from jax_cudnn_ops.core.arguments import Shape
 from jax_cudnn_ops.core.dtypes import FLOAT32, accumulator
 from jax_cudnn_ops.core.primitive import Context, Op
 from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.core.sharding import explicit_sharding
-from jax_cudnn_ops.ops import stages
-from jax_cudnn_ops.ops.shapes import shifted
+from jax_cudnn_ops.core.sharding import explicit_sharding, map_groups
+from jax_cudnn_ops.ops import products, stages
+from jax_cudnn_ops.ops.shapes import collapse, kept, shifted
 
 
-def _sum_reference(x: Array, *, axes: tuple[int, ...]) -> Array:
+def total(
+    x: Array,
+    axes: tuple[int, ...],
+    options: Options,
+    *,
+    divisor: Any = 1,
+    dtype: np.dtype | None = None,
+) -> Array:
+    """Sums over `axes`, which it keeps, in at least float32. Then divides, and casts to `dtype`."""
+    return _sum(x, axes=axes, divisor=divisor, dtype=dtype, options=options)
+
+
+def _add(x: Array, *, axes: tuple[int, ...]) -> Array:
     return jnp.sum(x.astype(accumulator(x.dtype)), axes, keepdims=True)
 
 
-def _sum_route(context: Context, x: Array, *, axes: tuple[int, ...]) -> Array:
-    kernel: stages.Kernel = stages.multiply_by_ones
-    # A float32 product may run in TF32, and the notes of cuDNN's plans do not tell which do.
-    if x.dtype == FLOAT32:
-        kernel = functools.partial(
-            stages.combine_slices, functools.partial(functools.reduce, operator.add)
-        )
-    return stages.reduce_in_stages(
+def _divide(sums: Array, divisor: Any, dtype: np.dtype | None) -> Array:
+    y = sums if divisor == 1 else sums / divisor
+    return y if dtype is None else y.astype(dtype)
+
+
+def _sum_reference(x: Array, *, axes: tuple[int, ...], divisor: Any, dtype: Any) -> Array:
+    return _divide(_add(x, axes=axes), divisor, dtype)
+
+
+def _sum_route(
+    context: Context, x: Array, *, axes: tuple[int, ...], divisor: Any, dtype: Any
+) -> Array:
+    sizes, reduced = collapse(x.shape, [axis in axes for axis in range(x.ndim)])
+    if reduced in ((False, True), (False, True, False)):
+        shards = context.shards(x.shape[0])
+        x_3d = x.reshape(*sizes[:2], -1)
+        if products.needs_one_stage(x.dtype, (sizes[0] // shards, *x_3d.shape[1:])):
+            kernel = functools.partial(
+                products.whole_sums,
+                context.options,
+                scale=1 / divisor,
+                dtype=FLOAT32 if dtype is None else dtype,
+            )
+            sums = map_groups(kernel, [x_3d], shards=shards, elements=x.size)
+            return sums.reshape(kept(x.shape, axes))
+    sums = stages.reduce_in_stages(
         context,
         x,
         axes,
-        kernel=kernel,
+        kernel=products.partial_sums,
         legacy_mode="sum",
-        reference=_sum_reference,
-        finish=_sum_reference,
+        reference=_add,
+        finish=_add,
     )
+    return _divide(sums, divisor, dtype)
 
 
-total = Op("sum", _sum_reference, _sum_route)
-"""Sums over `axes`, which it keeps, into at least float32."""
+_sum = Op("sum", _sum_reference, _sum_route)
 
 
-@total.def_jvp
+@_sum.def_jvp
 def _sum_jvp(result: Array, operands: Any, tangents: Sequence[Array], **params: Any) -> Array:
-    return total(*tangents, **params)
+    return _sum(*tangents, **params)
 
 
-@total.def_transpose
+@_sum.def_transpose
 def _sum_transpose(
-    cotangent: Array, operands: Any, index: int, *, options: Options, **_: Any
+    cotangent: Array, operands: Any, index: int, *, divisor: Any, options: Options, **_: Any
 ) -> Array:
-    return broadcast_as(cotangent.astype(operands[0].dtype), operands[0], options)
+    (x,) = operands
+    share = _divide(cotangent.astype(accumulator(x.dtype)), divisor, x.dtype)
+    return broadcast_as(share, x, options)
 
 
-@total.def_batch
-def _sum_batch(x: Array, *, axes: tuple[int, ...], options: Options) -> Array:
-    return total(x, axes=shifted(axes), options=options)
+@_sum.def_batch
+def _sum_batch(x: Array, *, axes: tuple[int, ...], **params: Any) -> Array:
+    return _sum(x, axes=shifted(axes), **params)
 
 
 def _broadcast_reference(x: Array, *, shape: Shape, sharding: NamedSharding | None) -> Array:
@@ -81,7 +113,7 @@ def broadcast_as(x: Array, aval: Any, options: Options) -> Array:
 def sum_as(x: Array, aval: Any, options: Options) -> Array:
     """Sums and casts `x` to the shape and dtype of `aval`, which has the same rank."""
     axes = tuple(axis for axis in range(x.ndim) if x.shape[axis] != aval.shape[axis])
-    summed = total(x, axes=axes, options=options) if axes else x
+    summed = total(x, axes, options) if axes else x
     if not jnp.issubdtype(aval.dtype, jnp.complexfloating):
         summed = summed.real
     return summed.astype(aval.dtype)
