@@ -8,13 +8,17 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
+  xla_ffi/ctc.cc
   xla_ffi/device.cc
   xla_ffi/graph.cc
   xla_ffi/handler.cc
+  xla_ffi/kernel.cc
   xla_ffi/libraries.cc
   xla_ffi/module.cc
   xla_ffi/plan.cc
   xla_ffi/program.cc
+  xla_ffi/replay.cc
+  xla_ffi/rnn.cc
   xla_ffi/tensor.cc
   xla_ffi/view.cc
 )

@@ -1,4 +1,4 @@
-"""Times the ops beside XLA, PyTorch and the memory floor. Prints a table and writes JSON."""
+"""Times the ops beside their peers and the memory floor. Prints tables and writes JSON."""
 
 import argparse
 import fnmatch
@@ -6,62 +6,62 @@ import json
 import os
 import pathlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
 
 import jax
 
-from benchmarks.cases import all_cases, torch
-from benchmarks.measure import copy_bytes_per_second, measure
-
-CONTENDERS = ("cudnn", "auto", "xla", "torch")
-COLUMNS = (
-    *CONTENDERS,
-    "floor",
-    "cudnn/xla",
-    "auto/xla",
-    "auto runs",
-    "first s",
-    "peak MB",
-    "xla MB",
-)
+from benchmarks import sequence_cases, tensor_cases
+from benchmarks.measure import Case, compilations, copy_bytes_per_second, measure, torch
 
 
-def cells(result: dict[str, Any]) -> list[str]:
-    times = {name: result[name]["time_us"] for name in CONTENDERS if name in result}
-    ours = result.get("cudnn", result["auto"])
-    return [
-        *(f"{times[name]:.0f}" if name in times else "" for name in CONTENDERS),
-        f"{result['floor_us']:.0f}",
-        *(f"{times[name] / times['xla']:.2f}" if name in times else "" for name in CONTENDERS[:2]),
-        "cudnn" if result["auto"]["custom_calls"] else "xla",
-        f"{ours['first_call_s']:.1f}",
-        *(f"{contender['peak_bytes'] / 1e6:.0f}" for contender in (ours, result["xla"])),
-    ]
+def cells(case: Case, result: dict[str, Any]) -> dict[str, str]:
+    contenders, baseline = result["contenders"], next(iter(case.peers))
+    ours = [name for name in ("cudnn", "auto") if name in contenders]
+    times = {name: figures["time_us"] for name, figures in contenders.items()}
+    if "floor_us" in result:
+        times["floor"] = result["floor_us"]
+    return {
+        "case": case.name.ljust(34),
+        **{name: f"{time:.0f}" for name, time in times.items()},
+        **{f"{name}/{baseline}": f"{times[name] / times[baseline]:.2f}" for name in ours},
+        "auto runs": "cudnn" if contenders["auto"]["custom_calls"] else "xla",
+        **{f"{name} first s": f"{contenders[name]['first_call_s']:.1f}" for name in ours},
+        **{
+            f"{name} MB": f"{contenders[name]['peak_bytes'] / 1e6:.0f}"
+            for name in ("auto", baseline)
+        },
+    }
 
 
-def print_row(name: str, values: list[str]) -> None:
-    padded = (
-        value.rjust(max(6, len(column))) for value, column in zip(values, COLUMNS, strict=True)
-    )
-    print(f"| {name:<34} | {' | '.join(padded)} |", flush=True)
+def print_row(row: dict[str, str], *, with_header: bool) -> None:
+    widths = [max(6, len(name), len(value)) for name, value in row.items()]
+    for line in ([row, ["---:"] * len(row)] if with_header else []) + [row.values()]:
+        print("\n" * (line is row) + f"| {' | '.join(map(str.rjust, line, widths))} |", flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", help="an op, or a glob such as '*/first/float32'")
     parser.add_argument("--list", action="store_true", help="print the names and stop")
-    parser.add_argument("--batch", type=int, default=64, help="default: %(default)s")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every batch size")
+    parser.add_argument(
+        "--threads",
+        type=int,
+        default=1,
+        help="compile all cases first, on this many threads; first calls then read longer",
+    )
     parser.add_argument("--json", type=pathlib.Path, default="benchmark-results.json")
     args = parser.parse_args()
-    if args.batch < 1:
-        parser.error(f"--batch must be at least 1, got {args.batch}")
+    if not args.scale > 0 or args.threads < 1:
+        parser.error("--scale and --threads must be positive")
 
     def matches(name: str, pattern: str) -> bool:
         return fnmatch.fnmatch(name, pattern) or name.startswith(f"{pattern}/")
 
-    cases = list(all_cases(args.batch))
+    cases = [*tensor_cases.all_cases(args.scale), *sequence_cases.all_cases(args.scale)]
     for pattern in args.patterns:
         if not any(matches(case.name, pattern) for case in cases):
             parser.error(f"no case matches {pattern!r}; see --list")
@@ -74,20 +74,25 @@ def main() -> int:
         "device": jax.devices()[0].device_kind,
         "jax": jax.__version__,
         "torch": torch and torch.__version__,
+        "threads": args.threads,
         "copy_gb_per_s": round(copy_bytes_per_second() / 1e9),
     }
-    print(setting, "\nTimes are microseconds per call.\n")
-    print_row("case", list(COLUMNS))
-    print_row("---", ["---:"] * len(COLUMNS))
-    results, failed = [], False
-    for case in cases:
+    print(setting, "\nTimes are microseconds per call.")
+    jobs = [compilations(case) for case in cases]
+    if args.threads > 1:
+        with ThreadPoolExecutor(args.threads) as pool:
+            jobs = [{name: pool.submit(job).result for name, job in each.items()} for each in jobs]
+    results, columns, failed = [], None, False
+    for case, each in zip(cases, jobs, strict=True):
         try:
-            results.append(measure(case))
+            results.append(measure(case, {name: job() for name, job in each.items()}))
         except (AssertionError, RuntimeError) as error:
             print(f"FAILED {case.name}: {error}", file=sys.stderr)
             failed = True
             continue
-        print_row(case.name, cells(results[-1]))
+        row = cells(case, results[-1])
+        print_row(row, with_header=list(row) != columns)
+        columns = list(row)
         args.json.write_text(json.dumps({**setting, "cases": results}, indent=1))
     return int(failed)
 

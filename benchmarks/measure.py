@@ -1,57 +1,183 @@
-"""Checks and times one case on each contender."""
+"""Compiles, checks and times the contenders of one case."""
 
 import dataclasses
 import functools
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jax_cudnn_ops as jco
-from benchmarks.cases import Case, torch
+
+try:
+    import torch
+except ImportError:
+    torch = None
+
+Function = Callable[..., Any]
 
 REPEATS = 5
-SECONDS_PER_REPEAT = 0.01
-TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 1e-2}
+SECONDS_PER_REPEAT = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
-class Measurement:
-    time_us: float
-    first_call_s: float
-    peak_bytes: int | None
-    workspace_bytes: int = 0
-    custom_calls: int = 0
+class Case:
+    """One computation on the inputs that `draw()` makes, written once for each contender."""
+
+    name: str
+    draw: Function
+    ours: Function
+    peers: Mapping[str, Function]  # In JAX. The first is the baseline, and gives the right values.
+    torch: Function | None = None  # Takes the inputs as tensors, and returns the call to time.
+    tolerance: float = 1e-5
+    read: float | None = None  # For a floor: the part of the inputs that must be read.
+    variants: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # Checked on "xla".
+
+    def x64(self) -> Any:
+        return jax.enable_x64(self.name.endswith("float64"))
 
 
-def time_us(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """Wall-clock time per call, with calls queued back to back: the median of five repeats."""
+@dataclasses.dataclass(frozen=True)
+class Program:
+    executable: Any
+    source: str
+    compile_s: float
 
-    def seconds(calls: int) -> float:
+
+def compile_program(case: Case, types: Any, f: Function, implementation: str) -> Program:
+    with case.x64(), jco.options(implementation=implementation):
+        start = time.perf_counter()
+        lowered = jax.jit(f).lower(*types)
+        return Program(lowered.compile(), lowered.as_text(), time.perf_counter() - start)
+
+
+def compilations(case: Case) -> dict[str, Callable[[], Program]]:
+    """The compilation of each contender, and under `expected <name>` of what checks it."""
+
+    def widened(f: Function) -> Function:
+        """A peer may add in bfloat16."""
+        if not case.name.endswith("bfloat16"):
+            return f
+        return lambda *inputs: f(
+            *jax.tree.map(lambda x: x.astype("f") if x.dtype == jnp.bfloat16 else x, inputs)
+        )
+
+    with case.x64():
+        types = jax.eval_shape(case.draw)
+    ours = ("cudnn", "auto") if jax.default_backend() == "gpu" else ("auto",)
+    jobs = {name: (case.ours, name) for name in ours}
+    jobs |= {name: (f, "auto") for name, f in {**case.variants, **case.peers}.items()}
+    jobs |= {f"expected {name}": (widened(f), "xla") for name, f in case.variants.items()}
+    jobs["expected"] = widened(next(iter(case.peers.values()))), "auto"
+    return {
+        name: functools.partial(compile_program, case, types, *job) for name, job in jobs.items()
+    }
+
+
+def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
+    """Returns the case's sizes, and each contender's figures."""
+    with case.x64():
+        inputs = jax.block_until_ready(case.draw())
+        expected = {
+            name: p.executable(*inputs) for name, p in programs.items() if "expected" in name
+        }
+        figures, calls, first_with_source = {}, {}, {}
+        for name, program in programs.items():
+            if name in expected:
+                continue
+            call = functools.partial(program.executable, *inputs)
+            start = time.perf_counter()
+            result = jax.block_until_ready(call())
+            first_call_s = program.compile_s + time.perf_counter() - start
+            check(case, name, result, expected.get(f"expected {name}", expected["expected"]))
+            figures[name] = {"first_call_s": first_call_s, **describe(program.executable)}
+            if first_with_source.setdefault(program.source, name) == name:
+                calls[name] = call, jax.block_until_ready
+        output_bytes = total_bytes(result)
+        if case.torch and torch and torch.cuda.is_available() and "cudnn" in programs:
+            call, figures["torch"] = prepare_torch(case, inputs, expected["expected"])
+            calls["torch"] = call, lambda _: torch.cuda.synchronize()
+        del result, expected
+        times = race(calls)
+
+    for name, entry in figures.items():
+        entry["time_us"] = times[
+            first_with_source[programs[name].source] if name in programs else name
+        ]
+    summary = {"name": case.name, "input_bytes": total_bytes(inputs), "contenders": figures}
+    if case.read is not None:
+        moved = case.read * total_bytes(inputs) + output_bytes
+        summary["floor_us"] = 1e6 * moved / copy_bytes_per_second()
+    return summary
+
+
+def prepare_torch(case: Case, inputs: Any, expected: Any) -> tuple[Function, dict[str, Any]]:
+    torch.cuda.empty_cache()
+    call = case.torch(*jax.tree.map(torch.from_dlpack, inputs))
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    result = jax.tree.leaves(call())
+    torch.cuda.synchronize()
+    figures = {
+        "first_call_s": time.perf_counter() - start,
+        "peak_bytes": total_bytes(inputs) + torch.cuda.max_memory_allocated(),
+    }
+    arrays = [jnp.from_dlpack(tensor.detach().contiguous()) for tensor in result]
+    torch.cuda.synchronize()
+    check(case, "torch", arrays, jax.tree.leaves(expected)[: len(arrays)])
+    return call, figures
+
+
+def describe(executable: Any) -> dict[str, int]:
+    memory = executable.memory_analysis()
+    calls = [line for line in executable.as_text().splitlines() if 'target="jax_cudnn_ops' in line]
+    workspaces = [
+        re.findall(r"u8\[(\d+),(\d+)\]", line.split("custom-call(")[0])[-1] for line in calls
+    ]
+    return {
+        "peak_bytes": memory.argument_size_in_bytes
+        + memory.output_size_in_bytes
+        + memory.temp_size_in_bytes,
+        "workspace_bytes": max((int(groups) * int(size) for groups, size in workspaces), default=0),
+        "custom_calls": len(calls),
+    }
+
+
+def race(contenders: Mapping[str, tuple[Function, Function]]) -> dict[str, float]:
+    """Microseconds per call, queued back to back. Turns make drift hit all alike."""
+
+    def seconds(name: str, calls: int) -> float:
+        call, wait = contenders[name]
         start = time.perf_counter()
         for _ in range(calls):
             result = call()
         wait(result)
         return (time.perf_counter() - start) / calls
 
-    calls = max(3, round(SECONDS_PER_REPEAT / seconds(3)))
-    return 1e6 * statistics.median(seconds(calls) for _ in range(REPEATS))
+    def warm_up(name: str) -> int:
+        calls = 4
+        for _ in range(2):
+            calls = max(2, round(SECONDS_PER_REPEAT / seconds(name, calls)))
+        return calls
+
+    counts = {name: warm_up(name) for name in contenders}
+    rounds = [{name: seconds(name, counts[name]) for name in contenders} for _ in range(REPEATS)]
+    return {name: 1e6 * statistics.median(times[name] for times in rounds) for name in contenders}
 
 
 @functools.cache
 def copy_bytes_per_second() -> float:
     x = jnp.ones(2**28 if jax.default_backend() == "gpu" else 2**22, jnp.float32)
-    return (
-        2
-        * x.nbytes
-        / time_us(functools.partial(jax.jit(jnp.negative), x), jax.block_until_ready)
-        * 1e6
-    )
+    copy = functools.partial(jax.jit(jnp.negative), x)
+    return 2e6 * x.nbytes / race({"copy": (copy, jax.block_until_ready)})["copy"]
+
+
+def total_bytes(tree: Any) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(tree))
 
 
 @jax.jit
@@ -62,83 +188,6 @@ def relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
 
 def check(case: Case, contender: str, actual: Any, expected: Any) -> None:
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        error = float(relative_error(a, e)) if a.shape == e.shape else np.inf
-        if not error <= TOLERANCES[case.dtype]:
-            raise AssertionError(f"{case.name}: {contender} differs from XLA by {error:.1e}")
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def draw(seed: int, shape: tuple[int, ...], dtype: str, positive: bool) -> jax.Array:
-    x = jax.random.uniform(jax.random.key(seed), shape, minval=0 if positive else -2, maxval=3)
-    return x.astype(dtype)
-
-
-def measure_jax(
-    f: Callable[..., Any], inputs: list[jax.Array], verify: Callable[[Any], None]
-) -> Measurement:
-    jitted = jax.jit(f)
-    start = time.perf_counter()
-    result = jax.block_until_ready(jitted(*inputs))
-    first_call = time.perf_counter() - start
-    verify(result)
-    del result
-
-    compiled = jitted.lower(*inputs).compile()
-    memory = compiled.memory_analysis()
-    calls = [line for line in compiled.as_text().splitlines() if 'target="jax_cudnn_ops' in line]
-    workspaces = [re.search(r"u8\[(\d+),(\d+)\]", line).groups() for line in calls]
-    return Measurement(
-        time_us(lambda: jitted(*inputs), jax.block_until_ready),
-        first_call,
-        memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes,
-        max((int(groups) * int(size) for groups, size in workspaces), default=0),
-        len(calls),
-    )
-
-
-def measure_torch(
-    f: Callable[..., Any], inputs: list[jax.Array], verify: Callable[[Any], None]
-) -> Measurement:
-    tensors = [torch.from_dlpack(x) for x in inputs]
-    torch.cuda.reset_peak_memory_stats()
-    start = time.perf_counter()
-    result = f(*tensors)
-    torch.cuda.synchronize()
-    first_call = time.perf_counter() - start
-    peak = sum(x.nbytes for x in inputs) + torch.cuda.max_memory_allocated()
-    verify(jnp.from_dlpack(result))
-    del result
-    timing = time_us(lambda: f(*tensors), lambda _: torch.cuda.synchronize())
-    torch.cuda.empty_cache()
-    return Measurement(timing, first_call, peak)
-
-
-def measure(case: Case) -> dict[str, Any]:
-    """Returns the case's floor, and a `Measurement` for each contender that can run it."""
-    on_gpu = jax.default_backend() == "gpu"
-    with jax.enable_x64(case.dtype == "float64"):
-        inputs = [draw(i, shape, case.dtype, case.positive) for i, shape in enumerate(case.shapes)]
-        outputs: list[Any] = []
-        results = {"xla": measure_jax(case.xla, inputs, outputs.append)}
-        output_bytes = sum(y.nbytes for y in jax.tree.leaves(outputs.pop()))
-        wide = jnp.promote_types(case.dtype, "float32")  # JAX's own gradients may add in bfloat16.
-        expected = jax.jit(case.xla)(*(x.astype(wide) for x in inputs))
-
-        def verify(contender: str) -> Callable[[Any], None]:
-            return lambda actual: check(case, contender, actual, expected)
-
-        for implementation in ("cudnn", "auto") if on_gpu else ("auto",):
-            with jco.options(implementation=implementation):
-                results[implementation] = measure_jax(case.ours, inputs, verify(implementation))
-        if on_gpu and case.torch and torch and torch.cuda.is_available():
-            results["torch"] = measure_torch(case.torch, inputs, verify("torch"))
-
-    input_bytes = sum(x.nbytes for x in inputs)
-    moved = case.read * input_bytes + output_bytes
-    return {
-        "name": case.name,
-        "shapes": case.shapes,
-        "input_bytes": input_bytes,
-        "floor_us": 1e6 * moved / copy_bytes_per_second(),
-        **{name: dataclasses.asdict(result) for name, result in results.items()},
-    }
+        error = float(relative_error(a, e)) if a.shape == e.shape else float("inf")
+        if not error <= case.tolerance:
+            raise AssertionError(f"{contender} is off by {error:.1e}")

@@ -6,6 +6,7 @@ This tests everything around a kernel. It says nothing of cuDNN itself: `pytest 
 import functools
 import json
 
+import emulated_sequences
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,29 +31,42 @@ def _lower_op(op, *args, **params):
     return (op.lower_route if mode.value else op.lower_reference)(*args, **params)
 
 
-def _lower_call(ctx, *operands, steps, results):
+def _lower_call(ctx, *operands, steps, results, aliases):
     if mode.value == "compile":
-        return custom_call.lower(ctx, *operands, steps=steps, results=results)
+        return custom_call.lower(ctx, *operands, steps=steps, results=results, aliases=aliases)
     program = json.loads(custom_call.encode(steps, [*ctx.avals_in, *ctx.avals_out]))
-    return mlir.lower_fun(jax.vmap(functools.partial(_run, program)))(ctx, *operands)
+    return mlir.lower_fun(jax.vmap(functools.partial(_run, program, aliases)))(ctx, *operands)
 
 
-def _run(program, *operands):
-    results = program["buffers"][len(operands) :]
-    poison = [np.nan] * (len(results) - 1) + [0]
-    buffers = [*operands]
-    buffers += [
-        jnp.full(r["elements"], p, r["dtype"]) for r, p in zip(results, poison, strict=True)
+def _run(program, aliases, *operands):
+    results = [
+        jnp.full(r["elements"], 255 if r["dtype"] == "uint8" else np.nan, r["dtype"])
+        for r in program["buffers"][len(operands) :]
     ]
+    for operand, result in aliases:
+        results[result] = operands[operand]
+    buffers, notes = [*operands, *results], {}
     for step in program["steps"]:
         plan = step["plan"]
-        *sources, (buffer, indices) = map(_locate, plan["tensors"], step["bindings"])
-        inputs = [buffers[source][at] for source, at in sources]
-        inputs = [x.astype(jnp.promote_types(x.dtype, "float32")) for x in inputs]
-        value = _ROUTINES[plan["routine"]](indices.shape, *inputs, **plan["parameters"])
-        assert value.shape == indices.shape
-        buffers[buffer] = buffers[buffer].at[indices].set(value.astype(buffers[buffer].dtype))
+        places = list(map(_locate, plan["tensors"], step["bindings"]))
+        tensors = [_widen(buffers[buffer][at]) for buffer, at in places]
+        if plan["routine"] in emulated_sequences.ROUTINES:
+            written = emulated_sequences.ROUTINES[plan["routine"]](
+                notes, *tensors, **plan["parameters"]
+            )
+        else:
+            routine = _ROUTINES[plan["routine"]]
+            written = {-1: routine(tensors[-1].shape, *tensors[:-1], **plan["parameters"])}
+        for index, value in written.items():
+            buffer, at = places[index]
+            assert buffer >= len(operands), "an operand is read-only"
+            assert value.shape == at.shape
+            buffers[buffer] = buffers[buffer].at[at].set(value.astype(buffers[buffer].dtype))
     return buffers[len(operands) :]
+
+
+def _widen(x):
+    return x.astype("float32") if x.dtype in ("bfloat16", "float16") else x
 
 
 def _locate(tensor, binding):

@@ -1,6 +1,7 @@
 """What a test row is, and the checks that tests share."""
 
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -27,6 +28,7 @@ class Row:
     linear: bool = False
     positive: bool = False
     float64: bool = True  # Whether cuDNN has a routine.
+    slack: int = 1  # Multiplies the tolerances, for an op that rounds many times over.
     transformed: bool = False  # Whether it goes through every transformation.
 
     def __str__(self):
@@ -56,14 +58,20 @@ class Row:
         return (ahead - behind) / (2 * step)
 
     def gradients(self, inputs, cotangent):
-        gradients = [np.zeros(x.shape) for x in inputs]
+        jacobians = self._jacobians(tuple(wide(x).tobytes() for x in inputs))
+        return [np.tensordot(j, wide(cotangent), np.ndim(cotangent)) for j in jacobians]
+
+    @functools.cache  # noqa: B019 (rows live as long as the process)
+    def _jacobians(self, data):
+        inputs = [np.frombuffer(x).reshape(s) for x, s in zip(data, self.shapes, strict=True)]
         direction = [np.zeros(x.shape) for x in inputs]
-        for gradient, tangent in zip(gradients, direction, strict=True):
-            for index in np.ndindex(gradient.shape):
+        jacobians = [np.zeros(x.shape + self.value(*inputs).shape) for x in inputs]
+        for jacobian, tangent in zip(jacobians, direction, strict=True):
+            for index in np.ndindex(tangent.shape):
                 tangent[index] = 1
-                gradient[index] = np.sum(self.tangent(inputs, direction) * wide(cotangent))
+                jacobian[index] = self.tangent(inputs, direction)
                 tangent[index] = 0
-        return gradients
+        return jacobians
 
 
 def wide(x):

@@ -10,6 +10,7 @@ import pytest
 import jax_cudnn_ops as jco
 
 x = np.ones((2, 4, 6, 8), np.float32)
+LABELS = np.ones((4, 2), int)
 
 
 def enter(**options):
@@ -17,7 +18,62 @@ def enter(**options):
         pass
 
 
+def ctc(logits=x[0], frames=x[0, ..., 0], labels=LABELS, ends=LABELS, **options):
+    return jco.ctc_loss(logits, frames, labels, ends, **options)
+
+
+def recurrent(cell="lstm", op=None, data=x[0], change=lambda w: w, sizes=(), **options):
+    weights = jco.init_rnn(jax.random.key(0), cell, 8, 5, **dict(sizes))
+    return getattr(jco, op or cell)(data, change(weights), **options)
+
+
 BAD_CALLS = [
+    (ValueError, r"logits must have shape \(batch", lambda: ctc(x[0, 0])),
+    (TypeError, "logits must be real", lambda: ctc(1j * x[0])),
+    (TypeError, "labels must hold integers", lambda: ctc(labels=1.0 * LABELS)),
+    (ValueError, r"labels must have shape \(4, length\)", lambda: ctc(labels=LABELS.T)),
+    (ValueError, "use lengths_to_paddings", lambda: ctc(frames=np.full(4, 6))),
+    (ValueError, r"label_paddings must have shape \(4, 2\)", lambda: ctc(ends=LABELS.T)),
+    (ValueError, "blank_id must be one of the 8 classes", lambda: ctc(blank_id=8)),
+    (ValueError, "size must be at least 0", lambda: jco.lengths_to_paddings([1], -1)),
+    (ValueError, "x must have shape", lambda: recurrent(data=x)),
+    (ValueError, r"weights\[0\].w_ih must have shape \(20, 6\)", lambda: recurrent(data=x[..., 0])),
+    (ValueError, "weights are for 'gru'", lambda: recurrent(op="gru")),
+    (TypeError, "weights must be a list", lambda: recurrent(change=lambda w: {"a": 1})),
+    (
+        TypeError,
+        r"weights\[0\] must be an RNNWeights",
+        lambda: recurrent(change=lambda w: [w[0][:4]]),
+    ),
+    (ValueError, "same directions", lambda: recurrent(change=lambda w: [w[0], (w[0], w[0])])),
+    (ValueError, "without w_ih", lambda: recurrent(change=lambda w: [w[0]._replace(w_ih=None)])),
+    (TypeError, "state must be an LSTMState", lambda: recurrent(state=(x, x))),
+    (
+        ValueError,
+        r"state must have shape \(1, 4, 5\)",
+        lambda: recurrent("gru", state=np.ones((4, 5))),
+    ),
+    (
+        ValueError,
+        r"lengths must have shape \(6,\)",
+        lambda: recurrent(lengths=[1] * 4, time_major=True),
+    ),
+    (TypeError, "lengths must hold integers", lambda: recurrent(lengths=np.ones(4))),
+    (ValueError, r"resets must have shape \(4, 6\)", lambda: recurrent(resets=x[0])),
+    (
+        ValueError,
+        "one direction",
+        lambda: recurrent(sizes={"bidirectional": True}, resets=x[0, ..., 0]),
+    ),
+    (ValueError, "must come with a key", lambda: recurrent(dropout_rate=0.1)),
+    (ValueError, r"must lie in \[0, 1\]", lambda: recurrent(dropout_rate=2)),
+    (TypeError, "key must be one random key", lambda: recurrent(dropout_rate=0.1, key=0)),
+    (TypeError, "cell_clip must be a static number", lambda: recurrent(cell_clip="1")),
+    (ValueError, "cell_clip must be positive", lambda: recurrent(cell_clip=0)),
+    (ValueError, "precision must be", lambda: recurrent(precision="best")),
+    (ValueError, "activation must be a known name", lambda: recurrent("rnn", activation="gelu")),
+    (ValueError, "proj_size must go with", lambda: recurrent("gru", sizes={"proj_size": 2})),
+    (TypeError, "dtype must be a float type", lambda: recurrent(sizes={"dtype": int})),
     (ValueError, "axis must be an axis of shape", lambda: jco.band_bias(x, x[0, 0, 0], axis=4)),
     (ValueError, "use gate_bias", lambda: jco.band_bias(x, x[:1, :1, :1])),
     (ValueError, "got 'swish'", lambda: jco.band_bias(x, x[0, 0, 0], activation="swish")),

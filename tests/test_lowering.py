@@ -47,13 +47,13 @@ def test_float64_takes_the_legacy_routines():
     assert targets(text) == ["cudnn_tensor_v1"] * 3
 
 
-@pytest.mark.parametrize("limit", [0, 1000, 2**28])
+@pytest.mark.parametrize("limit", [0, 1024, 2**28])
 def test_workspace_is_small_and_capped(limit):
     x = jax.ShapeDtypeStruct((64, 56, 56, 256), "float32")
     with jco.options(workspace_limit=limit):
         text = lower_for_cuda(jco.band_mean, x)
     workspace = int(text.split("xui8>")[0].rsplit("x", 1)[1])
-    assert min(limit, 1000) <= workspace <= min(limit, x.size * 4 // 10)
+    assert min(limit, 1024) <= workspace <= min(limit, x.size * 4 // 10)
 
 
 @pytest.mark.parametrize("row", TRANSFORMED, ids=str)

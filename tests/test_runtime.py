@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, normal, run_python, targets, value_and_pullback
+from harness import TOLERANCES, assert_close, normal, run_python, targets, value_and_pullback
 from rows import BY_NAME, join
 
 import jax_cudnn_ops as jco
@@ -27,6 +27,9 @@ ROUTINES = [
     ("space_to_depth", "float16"),
     ("band_bias-silu-first", "float64"),
     ("band_select-odd", "float64"),
+    ("ctc_loss-blank_2", "float32"),
+    ("lstm-ragged", "float32"),
+    ("gru", "bfloat16"),
 ]
 CAPTURE_EVERYTHING = {"xla_gpu_graph_min_graph_size": 1}
 
@@ -38,7 +41,8 @@ def check_repeatedly(name, dtype, repeats, **compiler_options):
         for seed in range(repeats):
             inputs = row.inputs(dtype, seed)
             expected = row.value(*inputs)
-            assert_close(step(inputs, normal(expected.shape, dtype))[0], expected)
+            y, _ = step(inputs, normal(expected.shape, dtype))
+            assert_close(y, expected, row.slack * TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(("name", "dtype"), ROUTINES)
@@ -57,7 +61,7 @@ def test_calls_are_captured(tmp_path):
 def test_eight_threads_with_their_own_ops(compiler_options):
     with ThreadPoolExecutor(8) as pool:
         jobs = [pool.submit(check_repeatedly, *case, 200, **compiler_options) for case in ROUTINES]
-    assert [job.result() for job in jobs] == [None] * 8
+    assert [job.result() for job in jobs] == [None] * len(ROUTINES)
 
 
 def test_eight_threads_with_one_executable():
@@ -72,6 +76,18 @@ def test_eight_threads_with_one_executable():
 
     with ThreadPoolExecutor(8) as pool:
         assert len(list(pool.map(work, range(1600)))) == 1600
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_recurrent_layer_is_replayed_on_new_data(dtype):
+    row, count = BY_NAME["lstm-ragged"], native.module().replays
+    step, before = jax.jit(partial(value_and_pullback, row.call)), count()
+    cotangent = normal(row.value(*row.inputs()).shape, dtype)
+    for inputs in [row.inputs(dtype, seed) for seed in (0, 1)] * 10:
+        y, gradients = jax.device_get(step(inputs, cotangent))
+        expected = [row.value(*inputs), row.gradients(inputs, cotangent)]
+        assert_close([y, gradients], expected, row.slack * TOLERANCES[dtype])
+    assert count() >= before + 10
 
 
 def test_a_plan_is_built_once():
@@ -154,7 +170,10 @@ def test_compiles_for_four_gpus_without_gathering(tmp_path):
 
         def loss(bias, x):
             y = jco.band_bias(x, bias, activation="relu")
-            return jco.band_mean(jco.band_concat([x, y])).sum()
+            y, _ = jco.gru(y, jco.RNNWeights(None, jax.numpy.tile(bias, (24, 1))))
+            ones = jax.numpy.ones_like(x[:, 0, :2], int)
+            losses = jco.ctc_loss(y, 0 * x[..., 0], ones, 0 * ones)
+            return jco.band_mean(jco.band_concat([x, y])).sum() + losses.sum()
 
         for kind in (AxisType.Auto, AxisType.Explicit):
             mesh = Mesh(jax.devices(), ("data",), axis_types=(kind,))

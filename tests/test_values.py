@@ -20,10 +20,10 @@ def check_row(row, dtype):
     cotangent = normal(expected.shape, dtype)
     y, gradients = jax.jit(partial(value_and_pullback, row.call))(inputs, cotangent)
     assert [x.dtype for x in (y, *gradients)] == [dtype] * (1 + len(inputs))
-    assert_close(y, expected)
+    tolerance = row.slack * TOLERANCES[y.dtype.name]
+    assert_close(y, expected, tolerance)
     differencing_error = 1e-8
-    tolerance = max(TOLERANCES[y.dtype.name], differencing_error)
-    assert_close(gradients, row.gradients(inputs, cotangent), tolerance)
+    assert_close(gradients, row.gradients(inputs, cotangent), max(tolerance, differencing_error))
 
 
 @every_row
@@ -39,6 +39,7 @@ def test_value_and_gradient(row, dtype, implementation):
 def test_in_groups(row, cudnn, monkeypatch):
     """One device may hold several groups, and the handler then loops."""
     monkeypatch.setattr(sharding, "partitions", lambda axis_context: 2)
+    monkeypatch.setattr(sharding, "devices_in_sight", lambda operands: 2)
     check_row(row, "bfloat16")
 
 

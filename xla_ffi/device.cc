@@ -14,6 +14,13 @@ CUcontext PrimaryContext(int ordinal) {
   return context;
 }
 
+CUstream CreateStream(CUcontext context) {
+  const ContextScope scope(context);
+  CUstream stream;
+  JCO_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return stream;
+}
+
 }  // namespace
 
 ContextScope::ContextScope(CUcontext context) { JCO_DRIVER(cuCtxPushCurrent, context); }
@@ -35,7 +42,11 @@ void Handle::Deleter::operator()(cudnnHandle_t handle) const {
 }
 
 Device::Device(int ordinal)
-    : ordinal(ordinal), context(PrimaryContext(ordinal)), planning(context), launching(context) {}
+    : ordinal(ordinal),
+      context(PrimaryContext(ordinal)),
+      planning(context),
+      launching(context),
+      recording_stream(CreateStream(context)) {}
 
 Device& Device::Get(int ordinal) {
   // Never destroyed: at exit, CUDA may have shut down first.

@@ -53,6 +53,8 @@ class Device {
   // Two handles, so that a second spent building a plan does not hold up other threads' launches.
   Handle planning;
   Handle launching;
+  // For whoever holds `launching`. Recording on XLA's stream would catch other threads' work.
+  const CUstream recording_stream;
 
  private:
   explicit Device(int ordinal);

@@ -54,6 +54,7 @@ ffi::Error Initialize(int32_t device, CallSite* site, ffi::RemainingArgs, ffi::R
   return CatchErrors([&] { site->program.Prepare(Device::Get(device)); });
 }
 
+template <auto run>
 ffi::Error Execute(int32_t device, CUstream stream, CallSite* site, ffi::RemainingArgs operands,
                    ffi::RemainingRets results) {
   return CatchErrors([&] {
@@ -64,7 +65,7 @@ ffi::Error Execute(int32_t device, CUstream stream, CallSite* site, ffi::Remaini
     for (size_t i = 0; i < results.size(); ++i) {
       buffers.push_back(Describe(*Unwrap(results.get<ffi::AnyBuffer>(i))));
     }
-    site->program.Run(Device::Get(device), stream, buffers);
+    (site->program.*run)(Device::Get(device), stream, buffers);
   });
 }
 
@@ -79,19 +80,27 @@ XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
                            .RemainingArgs()
                            .RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .Ctx<ffi::PlatformStream<CUstream>>()
-                           .Ctx<ffi::State<CallSite>>()
-                           .RemainingArgs()
-                           .RemainingRets(),
+auto BindExecute() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Ctx<ffi::PlatformStream<CUstream>>()
+      .Ctx<ffi::State<CallSite>>()
+      .RemainingArgs()
+      .RemainingRets();
+}
+
+XLA_FFI_DEFINE_HANDLER(kExecute, Execute<&Program::Run>, BindExecute(),
                        {ffi::Traits::kCmdBufferCompatible});
+
+// XLA captures only runs of several ops, so this one makes its own graphs.
+XLA_FFI_DEFINE_HANDLER(kExecuteReplayed, Execute<&Program::RunReplayed>, BindExecute());
 
 constexpr XLA_FFI_TypeInfo kStateInfo = ffi::MakeTypeInfo<CallSite>();
 
 }  // namespace
 
-Handler GetHandler() { return {kInstantiate, kInitialize, kExecute, &CallSite::id, &kStateInfo}; }
+Handler GetHandler() {
+  return {kInstantiate, kInitialize, kExecute, kExecuteReplayed, &CallSite::id, &kStateInfo};
+}
 
 }  // namespace jax_cudnn_ops

@@ -9,6 +9,7 @@ struct Handler {
   XLA_FFI_Handler* instantiate;
   XLA_FFI_Handler* initialize;
   XLA_FFI_Handler* execute;
+  XLA_FFI_Handler* execute_replayed;
   XLA_FFI_TypeId* state_id;
   const XLA_FFI_TypeInfo* state_info;
 };

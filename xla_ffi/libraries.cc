@@ -41,6 +41,16 @@ void* OpenDriver() {
   return library;
 }
 
+void* OpenNvrtc() {
+  const std::string cuda = std::to_string(JCO_CUDNN_SYMBOL(cudnnGetCudartVersion)() / 1000);
+  void* library = Open(("libnvrtc.so." + cuda).c_str());
+  if (!library) {
+    throw std::runtime_error(std::string("NVRTC was not found (") + dlerror() +
+                             "). Run: pip install --upgrade 'jax[cuda" + cuda + "]'.");
+  }
+  return library;
+}
+
 template <typename Status>
 void WarnOfFailure(Status status, const char* call) noexcept {
   try {
@@ -59,6 +69,11 @@ void* CudnnLibrary() {
 
 void* DriverLibrary() {
   static void* const library = OpenDriver();
+  return library;
+}
+
+void* NvrtcLibrary() {
+  static void* const library = OpenNvrtc();
   return library;
 }
 
@@ -89,6 +104,14 @@ void Check(CUresult status, const char* call) {
   if (JCO_DRIVER_SYMBOL(cuGetErrorString)(status, &text) != CUDA_SUCCESS) text = "unknown error";
   throw std::runtime_error(std::string(call) + " failed: " + text);
 }
+
+void Check(nvrtcResult status, const char* call) {
+  if (status == NVRTC_SUCCESS) return;
+  throw std::runtime_error(std::string(call) +
+                           " failed: " + JCO_NVRTC_SYMBOL(nvrtcGetErrorString)(status));
+}
+
+void Warn(nvrtcResult status, const char* call) noexcept { WarnOfFailure(status, call); }
 
 void Warn(cudnnStatus_t status, const char* call) noexcept { WarnOfFailure(status, call); }
 

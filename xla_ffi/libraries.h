@@ -1,8 +1,9 @@
-// cuDNN and the CUDA driver, found at run time, and checked calls into them.
+// cuDNN, NVRTC and the CUDA driver, found at run time, and checked calls into them.
 #pragma once
 
 #include <cuda.h>
 #include <cudnn.h>
+#include <nvrtc.h>
 
 #include <memory>
 #include <stdexcept>
@@ -19,15 +20,18 @@ class Unsupported : public std::runtime_error {
 // The cuDNN that JAX loaded. Throws, naming the remedy, if it is missing or too old.
 void* CudnnLibrary();
 void* DriverLibrary();
+void* NvrtcLibrary();
 void* FindSymbol(void* library, const char* name);
 std::string CudnnPath();
 
 void Check(cudnnStatus_t status, const char* call);
 void Check(CUresult status, const char* call);
+void Check(nvrtcResult status, const char* call);
 
 // For destructors, which cannot throw.
 void Warn(cudnnStatus_t status, const char* call) noexcept;
 void Warn(CUresult status, const char* call) noexcept;
+void Warn(nvrtcResult status, const char* call) noexcept;
 
 // Two steps, because cuda.h renames functions to their versioned symbols with macros.
 #define JCO_STRING(text) #text
@@ -39,8 +43,10 @@ void Warn(CUresult status, const char* call) noexcept;
   }())
 #define JCO_CUDNN_SYMBOL(name) JCO_SYMBOL(CudnnLibrary, name)
 #define JCO_DRIVER_SYMBOL(name) JCO_SYMBOL(DriverLibrary, name)
+#define JCO_NVRTC_SYMBOL(name) JCO_SYMBOL(NvrtcLibrary, name)
 #define JCO_CUDNN(name, ...) Check(JCO_CUDNN_SYMBOL(name)(__VA_ARGS__), #name)
 #define JCO_DRIVER(name, ...) Check(JCO_DRIVER_SYMBOL(name)(__VA_ARGS__), #name)
+#define JCO_NVRTC(name, ...) Check(JCO_NVRTC_SYMBOL(name)(__VA_ARGS__), #name)
 
 // Defines the owning type `Kind##Descriptor` and its factory `Make##Kind##Descriptor`.
 #define JCO_DEFINE_DESCRIPTOR(Kind)                                                     \

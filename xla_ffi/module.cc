@@ -12,12 +12,13 @@ namespace nb = nanobind;
 namespace jax_cudnn_ops {
 namespace {
 
-nb::dict Stages() {
+nb::dict Stages(bool replayed) {
   const Handler handler = GetHandler();
   nb::dict stages;
   stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(handler.instantiate));
   stages["initialize"] = nb::capsule(reinterpret_cast<void*>(handler.initialize));
-  stages["execute"] = nb::capsule(reinterpret_cast<void*>(handler.execute));
+  stages["execute"] =
+      nb::capsule(reinterpret_cast<void*>(replayed ? handler.execute_replayed : handler.execute));
   return stages;
 }
 
@@ -41,10 +42,11 @@ std::optional<std::string> Refusal(const std::string& program, int device) {
 }  // namespace
 
 NB_MODULE(_xla_ffi, module) {
-  module.def("stages", Stages);
+  module.def("stages", Stages, nb::arg("replayed"));
   module.def("state_type", StateType);
   module.def("refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
   module.def("plans_built", PlansBuilt);
+  module.def("replays", Replays);
   module.def("cudnn_path", CudnnPath);
   module.def("cudnn_version", [] { return JCO_CUDNN_SYMBOL(cudnnGetVersion)(); });
   module.def("cuda_version", [] { return JCO_CUDNN_SYMBOL(cudnnGetCudartVersion)(); });

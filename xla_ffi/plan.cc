@@ -51,9 +51,12 @@ void PlanRequest::NeedWorkspace(size_t bytes) const {
 
 Planner* FindPlanner(const Json& routine) {
   return Choose<Planner*>(routine, {{"activation", PlanActivation},
+                                    {"ctc", PlanCtc},
                                     {"graph", PlanGraph},
+                                    {"kernel", PlanKernel},
                                     {"op_tensor", PlanOpTensor},
                                     {"reduce", PlanReduce},
+                                    {"rnn", PlanRnn},
                                     {"transform", PlanTransform},
                                     {"zero", PlanZero}});
 }

@@ -37,7 +37,7 @@ struct PlanRequest {
 
 using Planner = std::unique_ptr<Plan>(const PlanRequest&);
 
-Planner PlanGraph;
+Planner PlanCtc, PlanGraph, PlanKernel, PlanRnn;
 Planner PlanActivation, PlanOpTensor, PlanReduce, PlanTransform, PlanZero;
 
 Planner* FindPlanner(const Json& routine);

@@ -59,41 +59,60 @@ void Program::CheckBuffers(const std::vector<Buffer>& buffers) const {
   }
 }
 
-const Program::Plans& Program::PlansFor(Device& device) {
+Program::Prepared& Program::PreparedFor(Device& device) {
   {
     const std::lock_guard lock(mutex_);
-    const auto entry = plans_.find(device.ordinal);
-    if (entry != plans_.end()) return entry->second;
+    const auto entry = prepared_.find(device.ordinal);
+    if (entry != prepared_.end()) return entry->second;
   }
   Plans plans;
   for (const Step& step : steps_) plans.push_back(GetPlan(device, step.plan, WorkspaceBytes()));
   const std::lock_guard lock(mutex_);
-  return plans_.emplace(device.ordinal, std::move(plans)).first->second;
+  return prepared_.emplace(device.ordinal, Prepared{std::move(plans), {}}).first->second;
 }
 
-void Program::Prepare(Device& device) { PlansFor(device); }
+void Program::Prepare(Device& device) { PreparedFor(device); }
+
+void Program::RunGroup(const Plans& plans, cudnnHandle_t handle, CUstream stream,
+                       const std::vector<Buffer>& buffers, int64_t group) const {
+  const auto start = [&](size_t buffer) {
+    return buffers[buffer].data +
+           group * buffers_[buffer].elements * buffers_[buffer].element.bytes;
+  };
+  Launch launch{handle, stream, {}, start(buffers.size() - 1), WorkspaceBytes()};
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    launch.tensors.clear();
+    for (const Binding& binding : steps_[i].bindings) {
+      char* data = start(binding.buffer) + binding.byte_offset;
+      Require(reinterpret_cast<uintptr_t>(data) % binding.alignment == 0,
+              "a tensor is less aligned than it claims");
+      launch.tensors.push_back(data);
+    }
+    plans[i]->Run(launch);
+  }
+}
 
 void Program::Run(Device& device, CUstream stream, const std::vector<Buffer>& buffers) {
   CheckBuffers(buffers);
-  const Plans& plans = PlansFor(device);
+  const Plans& plans = PreparedFor(device).plans;
   const Handle::Lease handle = device.launching.Acquire();
   JCO_CUDNN(cudnnSetStream, handle.get(), stream);
-
-  Launch launch{handle.get(), stream, {}, buffers.back().data, WorkspaceBytes()};
   for (int64_t group = 0; group < buffers[0].groups; ++group) {
-    for (size_t i = 0; i < steps_.size(); ++i) {
-      launch.tensors.clear();
-      for (const Binding& binding : steps_[i].bindings) {
-        const BufferType& type = buffers_[binding.buffer];
-        char* data = buffers[binding.buffer].data + group * type.elements * type.element.bytes +
-                     binding.byte_offset;
-        Require(reinterpret_cast<uintptr_t>(data) % binding.alignment == 0,
-                "a tensor is less aligned than it claims");
-        launch.tensors.push_back(data);
-      }
-      plans[i]->Run(launch);
-    }
+    RunGroup(plans, handle.get(), stream, buffers, group);
   }
+}
+
+void Program::RunReplayed(Device& device, CUstream stream, const std::vector<Buffer>& buffers) {
+  CheckBuffers(buffers);
+  Prepared& prepared = PreparedFor(device);
+  std::vector<void*> addresses;
+  for (const Buffer& buffer : buffers) addresses.push_back(buffer.data);
+  const Handle::Lease handle = device.launching.Acquire();
+  prepared.replay.Run(device, stream, std::move(addresses), buffers[0].groups,
+                      [&](CUstream target, int64_t group) {
+                        JCO_CUDNN(cudnnSetStream, handle.get(), target);
+                        RunGroup(prepared.plans, handle.get(), target, buffers, group);
+                      });
 }
 
 }  // namespace jax_cudnn_ops

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "plan.h"
+#include "replay.h"
 
 namespace jax_cudnn_ops {
 
@@ -28,10 +29,16 @@ class Program {
   void Prepare(Device& device);
   // `buffers` holds the operands, the results and, last, the workspace.
   void Run(Device& device, CUstream stream, const std::vector<Buffer>& buffers);
+  // The same from a CUDA graph of its own. `stream` must not be under capture.
+  void RunReplayed(Device& device, CUstream stream, const std::vector<Buffer>& buffers);
 
  private:
   using Plans = std::vector<std::shared_ptr<const Plan>>;
 
+  struct Prepared {
+    Plans plans;
+    Replay replay;  // Guarded by the device's launching handle.
+  };
   struct BufferType {
     ElementType element;
     int64_t elements;
@@ -48,13 +55,15 @@ class Program {
 
   Step ParseStep(const Json& step) const;
   void CheckBuffers(const std::vector<Buffer>& buffers) const;
-  const Plans& PlansFor(Device& device);
+  Prepared& PreparedFor(Device& device);
+  void RunGroup(const Plans& plans, cudnnHandle_t handle, CUstream stream,
+                const std::vector<Buffer>& buffers, int64_t group) const;
   size_t WorkspaceBytes() const { return buffers_.back().elements; }
 
   std::vector<BufferType> buffers_;
   std::vector<Step> steps_;
   std::mutex mutex_;
-  std::map<int, Plans> plans_;
+  std::map<int, Prepared> prepared_;
 };
 
 }  // namespace jax_cudnn_ops

@@ -27,6 +27,7 @@ ElementType ElementType::Parse(const Json& name) {
                                     {"float16", {XLA_FFI_DataType_F16, CUDNN_DATA_HALF, 2}},
                                     {"float32", {XLA_FFI_DataType_F32, CUDNN_DATA_FLOAT, 4}},
                                     {"float64", {XLA_FFI_DataType_F64, CUDNN_DATA_DOUBLE, 8}},
+                                    {"int32", {XLA_FFI_DataType_S32, CUDNN_DATA_INT32, 4}},
                                     {"uint8", {XLA_FFI_DataType_U8, CUDNN_DATA_UINT8, 1}}});
 }
 
@@ -41,6 +42,17 @@ View::View(const Json& description)
   for (size_t axis = 0; axis < dims.size(); ++axis) {
     Require(strides[axis] <= kMaxElements / dims[axis], "a tensor is too large");
   }
+}
+
+View::View(ElementType type, std::vector<int64_t> sizes)
+    : type(type), dims(std::move(sizes)), strides(dims.size(), 1), alignment(type.bytes) {
+  for (size_t axis = dims.size() - 1; axis > 0; --axis)
+    strides[axis - 1] = strides[axis] * dims[axis];
+}
+
+void View::RequireVector(cudnnDataType_t dtype, int64_t elements) const {
+  Require(type.cudnn == dtype && dims == std::vector{elements} && strides[0] == 1,
+          "a tensor has another dtype or size than the routine takes");
 }
 
 int64_t View::Span() const {

@@ -25,9 +25,13 @@ JCO_DEFINE_DESCRIPTOR(Tensor)
 
 struct View {
   explicit View(const Json& description);
+  // Packed.
+  View(ElementType type, std::vector<int64_t> sizes);
 
   // The number of elements from the first to the last, gaps included.
   int64_t Span() const;
+  // Throws unless this is one axis of so many adjacent elements.
+  void RequireVector(cudnnDataType_t dtype, int64_t elements) const;
   // For the legacy routines, which index with `int`.
   TensorDescriptor Descriptor() const;
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 Shape = tuple[int, ...]
 
@@ -46,6 +46,71 @@ def scalar(op: str, name: str, value: Any) -> Array:
             'To multiply by an array use binary(x, y, "mul").'
         )
     return converted
+
+
+def integers(op: str, name: str, value: Any) -> Array:
+    """Converts to int32. Values past its range go to its ends, where a cast would wrap them."""
+    limits = np.iinfo(np.int32)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.dtype.itemsize == 8:
+        value = np.clip(value, max(limits.min, np.iinfo(value.dtype).min), limits.max)
+    converted = array(op, name, value)
+    if converted.size and not jnp.issubdtype(converted.dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: {name} must hold integers, got {converted.dtype}. Cast it with .astype(int)."
+        )
+    if converted.dtype == jnp.uint32 or converted.dtype.itemsize == 8:
+        converted = jnp.clip(
+            converted, 0 if converted.dtype.kind == "u" else limits.min, limits.max
+        )
+    return converted.astype(jnp.int32)
+
+
+def real(op: str, name: str, value: Any) -> Array:
+    converted = array(op, name, value)
+    if jnp.issubdtype(converted.dtype, jnp.complexfloating):
+        raise TypeError(f"{op}: {name} must be real, got {converted.dtype}. Pass its .real part.")
+    return converted
+
+
+def number(op: str, name: str, value: Any) -> float:
+    if isinstance(value, jax.core.Tracer) or not _is_real_scalar(value):
+        raise TypeError(
+            f"{op}: {name} must be a static number, got {_describe(value)}. "
+            "Pass a Python float, and under jit mark it static."
+        )
+    return float(value)
+
+
+def key(op: str, value: Any) -> Array:
+    """One random key, typed or as `jax.random.PRNGKey` makes it."""
+    dtype, rank = getattr(value, "dtype", None), getattr(value, "ndim", None)
+    if dtype is not None and (jnp.issubdtype(dtype, jax.dtypes.prng_key), rank) == (True, 0):
+        return value
+    if (dtype, rank) == (np.uint32, 1):
+        return jax.random.wrap_key_data(value)
+    raise TypeError(
+        f"{op}: key must be one random key, got {_describe(value)}. Pass jax.random.key(seed)."
+    )
+
+
+def precision(op: str, value: Any) -> lax.Precision:
+    """Resolves `value`, or else `jax.default_matmul_precision`, to whether TF32 will do."""
+    if value is None:
+        default = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        value = default or "default"
+    if isinstance(value, tuple) and len(value) == 2:
+        return max((precision(op, item) for item in value), key=lambda p: p.value)
+    name = getattr(value, "name", value)
+    if isinstance(name, str) and name in lax.DotAlgorithmPreset.__members__ and name != "DEFAULT":
+        coarse = ("TF32_TF32_F32", "BF16_BF16_F32", "BF16_BF16_BF16", "F16_F16_F32", "F16_F16_F16")
+        return lax.Precision.HIGH if name in coarse else lax.Precision.HIGHEST
+    try:
+        return lax.Precision(name.lower())
+    except (AttributeError, ValueError):
+        raise ValueError(
+            f"{op}: precision must be a jax.lax.Precision or its name, got {value!r}. "
+            'Pass "default", "high" or "highest".'
+        ) from None
 
 
 def scale(op: str, name: str, value: Any) -> list[Array]:
@@ -126,6 +191,12 @@ def inexact(x: Array) -> Array:
 @functools.cache
 def inexact_dtype(dtype: np.dtype) -> np.dtype:
     return jax.eval_shape(jnp.sqrt, jax.ShapeDtypeStruct((), dtype)).dtype
+
+
+def _is_real_scalar(value: Any) -> bool:
+    dtype = np.asarray(value).dtype
+    is_real = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+    return is_real and np.ndim(value) == 0
 
 
 def _describe(value: Any) -> str:

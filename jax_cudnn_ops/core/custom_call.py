@@ -4,7 +4,6 @@ Every buffer is `(groups, elements)`, and the handler runs the program once for 
 adds groups, and XLA may divide them among devices.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,9 @@ from jax_cudnn_ops.core import native, program
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.program import Step
 
+ALIGNMENT = 256
+"""Scratch space that is a multiple of this many bytes stays aligned in every group."""
+
 custom_call_p = Primitive("jax_cudnn_ops_custom_call")
 custom_call_p.multiple_results = True
 
@@ -32,12 +34,31 @@ def run(
     workspace_bytes: int = 0,
 ) -> Array:
     """Runs `steps`, whose views number the operands and then the result."""
+    return run_many(steps, operands, [result], workspace_bytes=workspace_bytes)[0]
+
+
+def run_many(
+    steps: Sequence[Step],
+    operands: Sequence[Array],
+    results: Sequence[ShapeDtypeStruct],
+    *,
+    workspace_bytes: int = 0,
+    aliases: tuple[tuple[int, int], ...] = (),
+) -> list[Array]:
+    """`run` with several results. An alias `(i, j)` makes result `j` start as operand `i`."""
     # The workspace is a result so that XLA's allocator owns it.
-    results = ((result.dtype, math.prod(result.shape)), (np.dtype(np.uint8), workspace_bytes))
-    flat, _ = custom_call_p.bind(
-        *(x.reshape(1, -1) for x in operands), steps=tuple(steps), results=results
+    buffers = [*((y.dtype, y.size) for y in results), (np.dtype(np.uint8), workspace_bytes)]
+    flat = custom_call_p.bind(
+        *(x.reshape(1, -1) for x in operands),
+        steps=tuple(steps),
+        results=tuple(buffers),
+        aliases=aliases,
     )
-    return flat.reshape(result.shape)
+    return [y.reshape(result.shape) for y, result in zip(flat, results, strict=False)]
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
 def constant(value: float, size: int, dtype: np.dtype) -> Array:
@@ -64,7 +85,7 @@ def encode(steps: Sequence[Step], avals: Sequence[Any]) -> str:
 
 @custom_call_p.def_abstract_eval
 def _abstract_eval(
-    *avals: ShapedArray, steps: Sequence[Step], results: Sequence[tuple[np.dtype, int]]
+    *avals: ShapedArray, results: Sequence[tuple[np.dtype, int]], **_: Any
 ) -> list[ShapedArray]:
     return [ShapedArray((avals[0].shape[0], elements), dtype) for dtype, elements in results]
 
@@ -95,7 +116,9 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> str:
     )
 
 
-def lower(ctx: Any, *operands: mlir.ir.Value, steps: Sequence[Step], results: Any) -> Any:
+def lower(
+    ctx: Any, *operands: mlir.ir.Value, steps: Sequence[Step], results: Any, aliases: Any
+) -> Any:
     attributes = {}
     if ctx.avals_in[0].shape[0] > 1:
         attributes = {
@@ -104,9 +127,11 @@ def lower(ctx: Any, *operands: mlir.ir.Value, steps: Sequence[Step], results: An
                 _sharding_rule(ctx.avals_in, ctx.avals_out)
             ),
         }
-    is_graph = any(step.routine == "graph" for step in steps)
-    target = native.GRAPH_TARGET if is_graph else native.TENSOR_TARGET
-    rule = jax.ffi.ffi_lowering(target, extra_attributes=attributes)
+    rule = jax.ffi.ffi_lowering(
+        native.target(step.routine for step in steps),
+        operand_output_aliases=dict(aliases),
+        extra_attributes=attributes,
+    )
     return rule(ctx, *operands, program=encode(steps, [*ctx.avals_in, *ctx.avals_out]))
 
 

@@ -1,6 +1,7 @@
 """The choice of implementation for one call of a public function."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 from jax import Array
@@ -11,17 +12,18 @@ from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.explanation import Decision, active_log
 from jax_cudnn_ops.core.settings import Options
 
+Result = TypeVar("Result")
 Objection = Callable[[], str | None]
 """Why `"auto"` should leave a call to XLA, or None. It sees static shapes only."""
 
 
 def dispatch(
     op: str,
-    compute: Callable[[Options], Array],
+    compute: Callable[[Options], Result],
     operands: Sequence[Array],
     implementation: str | None,
     objection: Objection,
-) -> Array:
+) -> Result:
     """Calls `compute` with options whose implementation is settled.
 
     The options are read here, once: lowering and transposition happen outside the `with` block.

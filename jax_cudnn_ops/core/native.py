@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 
 import jax
@@ -9,7 +10,11 @@ import jax
 # Exported artifacts hold these names: a name keeps its meaning in every later release.
 GRAPH_TARGET = "jax_cudnn_ops_cudnn_graph_v1"
 TENSOR_TARGET = "jax_cudnn_ops_cudnn_tensor_v1"
-TARGETS = (GRAPH_TARGET, TENSOR_TARGET)
+CTC_TARGET = "jax_cudnn_ops_cudnn_ctc_v1"
+RNN_TARGET = "jax_cudnn_ops_cudnn_rnn_v1"
+KERNEL_TARGET = "jax_cudnn_ops_native_kernel_v1"
+TARGETS = (GRAPH_TARGET, TENSOR_TARGET, CTC_TARGET, RNN_TARGET, KERNEL_TARGET)
+_FAMILIES = {"graph": GRAPH_TARGET, "ctc": CTC_TARGET, "rnn": RNN_TARGET, "kernel": KERNEL_TARGET}
 
 EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, TARGETS))
 """Pass as `disabled_checks=` to `jax.export.export`."""
@@ -26,12 +31,18 @@ def module() -> ModuleType:
         ) from error
 
 
+def target(routines: Iterable[str]) -> str:
+    """The target for a call of these routines."""
+    return next((_FAMILIES[name] for name in routines if name in _FAMILIES), TENSOR_TARGET)
+
+
 def register(platform: str) -> None:
     compiled = module()
     jax.ffi.register_ffi_type("jax_cudnn_ops_call_site", compiled.state_type(), platform=platform)
-    for target in TARGETS:
-        jax.ffi.register_ffi_target(target, compiled.stages(), platform=platform)
-        jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    for name in TARGETS:
+        stages = compiled.stages(replayed=name == RNN_TARGET)
+        jax.ffi.register_ffi_target(name, stages, platform=platform)
+        jax.ffi.register_ffi_target_as_batch_partitionable(name)
 
 
 @functools.cache

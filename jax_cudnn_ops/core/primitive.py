@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
 from jax_cudnn_ops.core import custom_call, sharding
 from jax_cudnn_ops.core.dispatch import unsupported
@@ -36,7 +37,7 @@ class Context:
 
 
 class Op:
-    """A primitive with one result. Call it as `op(*operands, options=options, **params)`.
+    """A primitive. Call it as `op(*operands, options=options, **params)`.
 
     Args:
         name: as printed in jaxprs.
@@ -44,11 +45,23 @@ class Op:
             lowering for other platforms, and the JVP unless `def_jvp` replaces that.
         route: `(context, *operands, **params)` on cuDNN, for floats and non-empty arrays. It raises
             `UnsupportedError` past a limit. None leaves the op to XLA on every platform.
+        multiple_results: whether these and the rules return lists of arrays.
+        other_dtypes: what the route takes beside floats.
     """
 
-    def __init__(self, name: str, reference: Rule, route: Rule | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        reference: Rule,
+        route: Rule | None,
+        *,
+        multiple_results: bool = False,
+        other_dtypes: Sequence[DTypeLike] = (),
+    ) -> None:
         self.name, self.reference, self.route = name, reference, route
+        self.dtypes = (*FLOATS, *other_dtypes)
         self.primitive = Primitive(f"jax_cudnn_ops_{name}")
+        self.primitive.multiple_results = multiple_results
         self.primitive.def_impl(self._run_eagerly)
         self.primitive.def_abstract_eval(self._abstract_eval)
         mlir.register_lowering(self.primitive, self.lower_reference)
@@ -57,7 +70,7 @@ class Op:
         self.def_jvp(self._reference_tangent)
         OPS.append(self)
 
-    def __call__(self, *operands: Array, options: Options, **params: Any) -> Array:
+    def __call__(self, *operands: Array, options: Options, **params: Any) -> Any:
         if options.implementation == "xla":
             return self.reference(*operands, **params)
         if options.implementation == "cudnn" and self.route is not None:
@@ -72,8 +85,17 @@ class Op:
 
         def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
             result = self.primitive.bind(*operands, **params)
+            return result, rule(result, operands, tangents, **params)
+
+        self.def_value_and_jvp(jvp)
+        return rule
+
+    def def_value_and_jvp(self, rule: Rule) -> Rule:
+        """As `def_jvp`, but `rule(operands, tangents, **params)` gives the result too."""
+
+        def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
             nonzero = [None if isinstance(t, ad.Zero) else jnp.asarray(t) for t in tangents]
-            return result, rule(result, list(map(jnp.asarray, operands)), nonzero, **params)
+            return rule(list(map(jnp.asarray, operands)), nonzero, **params)
 
         ad.primitive_jvps[self.primitive] = jvp
         return rule
@@ -107,14 +129,16 @@ class Op:
 
         def batch(axis_data: Any, operands: Sequence[Array], axes: Any, /, **params: Any) -> Any:
             if all(axis is None for axis in axes):
-                return self.primitive.bind(*operands, **params), None
+                result = self.primitive.bind(*operands, **params)
+                return result, jax.tree.map(lambda _: None, result)
 
             def lead(x: Array, axis: int | None) -> Array:
                 if axis is None and broadcasts:
                     return x[None]
                 return batching.bdim_at_front(x, axis, axis_data.size, axis_data.explicit_mesh_axis)
 
-            return rule(*map(lead, operands, axes), **params), 0
+            result = rule(*map(lead, operands, axes), **params)
+            return result, jax.tree.map(lambda _: 0, result)
 
         batching.fancy_primitive_batchers[self.primitive] = batch
         return rule
@@ -123,12 +147,14 @@ class Op:
         if options.implementation == "cudnn" and self.route is not None:
             platforms = " or ".join(p for p in ctx.module_context.platforms if p != "cuda")
             raise unsupported("jax_cudnn_ops", f"cuDNN needs an NVIDIA GPU, not {platforms}")
-        return mlir.lower_fun(self.reference, multiple_results=False)(ctx, *operands, **params)
+        return mlir.lower_fun(self.reference, self.primitive.multiple_results)(
+            ctx, *operands, **params
+        )
 
     def lower_route(self, ctx: Any, *operands: Any, options: Options, **params: Any) -> Any:
         context = Context(options, sharding.partitions(ctx.module_context.axis_context))
 
-        def route_or_reference(*operands: Array) -> Array:
+        def route_or_reference(*operands: Array) -> Any:
             try:
                 route = jax.make_jaxpr(functools.partial(self.follow_route, context, **params))(
                     *operands
@@ -138,29 +164,35 @@ class Op:
                 if options.implementation == "cudnn":
                     raise unsupported(self.name, str(limit)) from None
                 return self.reference(*operands, **params)
-            return jaxpr_as_fun(route)(*operands)[0]
+            return self._as_returned(jaxpr_as_fun(route)(*operands))
 
         compute: Rule = route_or_reference
         # Routes reshape freely, which types on an Explicit mesh do not allow.
         if explicit := sharding.explicit_sharding(ctx.avals_out[0]):
+            shardings = self._as_returned([aval.sharding for aval in ctx.avals_out])
             compute = jax.sharding.auto_axes(
-                compute, axes=explicit.mesh.explicit_axes, out_sharding=explicit
+                compute, axes=explicit.mesh.explicit_axes, out_sharding=shardings
             )
-        return mlir.lower_fun(compute, multiple_results=False)(ctx, *operands)
+        return mlir.lower_fun(compute, self.primitive.multiple_results)(ctx, *operands)
 
-    def follow_route(self, context: Context, *operands: Array, **params: Any) -> Array:
-        result = jax.eval_shape(functools.partial(self.reference, **params), *operands)
-        for x in (*operands, result):
-            if x.dtype not in FLOATS:
+    def follow_route(self, context: Context, *operands: Array, **params: Any) -> Any:
+        results = jax.eval_shape(functools.partial(self.reference, **params), *operands)
+        arrays = [*operands, *jax.tree.leaves(results)]
+        for x in arrays:
+            if x.dtype not in self.dtypes:
                 raise UnsupportedError(f"cuDNN takes {', '.join(map(str, FLOATS))}, not {x.dtype}")
-        if self.route is None or any(x.size == 0 for x in (*operands, result)):
+        if self.route is None or any(x.size == 0 for x in arrays):
             return self.reference(*operands, **params)
         return self.route(context, *operands, **params)
 
-    def _abstract_eval(self, *avals: Any, options: Options, **params: Any) -> Any:
-        return jax.make_jaxpr(functools.partial(self.reference, **params))(*avals).out_avals[0]
+    def _as_returned(self, results: Sequence[Any]) -> Any:
+        return list(results) if self.primitive.multiple_results else results[0]
 
-    def _run_eagerly(self, *operands: Array, **params: Any) -> Array:
+    def _abstract_eval(self, *avals: Any, options: Options, **params: Any) -> Any:
+        traced = jax.make_jaxpr(functools.partial(self.reference, **params))(*avals)
+        return self._as_returned(traced.out_avals)
+
+    def _run_eagerly(self, *operands: Array, **params: Any) -> Any:
         with jax.disable_jit(False):
             return _jitted(self.primitive, tuple(params.items()))(*operands)
 
@@ -172,8 +204,8 @@ class Op:
         *,
         options: Options,
         **params: Any,
-    ) -> Array:
-        def reference(moving: dict[int, Array]) -> Array:
+    ) -> Any:
+        def reference(moving: dict[int, Array]) -> Any:
             return self.reference(*(moving.get(i, x) for i, x in enumerate(operands)), **params)
 
         moving = {i: t for i, t in enumerate(tangents) if t is not None}

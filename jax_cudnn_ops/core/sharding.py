@@ -48,6 +48,11 @@ def vary_together(operands: Sequence[Array]) -> list[Array]:
     ]
 
 
+def vary_trees_together(trees: Any) -> Any:
+    leaves, structure = jax.tree.flatten(trees)
+    return jax.tree.unflatten(structure, vary_together(leaves))
+
+
 def partitions(axis_context: Any) -> int:
     """The number of devices among which XLA may divide the code being lowered."""
     if isinstance(axis_context, mlir.SPMDAxisContext):
@@ -56,9 +61,41 @@ def partitions(axis_context: Any) -> int:
     return axis_context.num_devices
 
 
+def devices_in_sight(operands: Sequence[Array]) -> int:
+    """`partitions`, as far as it shows while tracing."""
+    meshes = [*(jax.typeof(x).sharding.mesh for x in operands), jax.sharding.get_abstract_mesh()]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[-1])
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def keep_batch_sharded(
+    f: Callable[..., Any], operands: Any, batch: tuple[Array, int | None], result_axes: Any
+) -> Any:
+    """`f(*operands)`, free to reshape and mix arrays as types on an Explicit mesh are not.
+
+    Each result is sharded along its entry of `result_axes` as the array in `batch` is on its axis.
+    """
+    types = map(jax.typeof, jax.tree.leaves(operands))
+    explicit = next(filter(None, map(explicit_sharding, types)), None)
+    if explicit is None:
+        return f(*operands)
+    x, batch_axis = batch
+    names = None if batch_axis is None else jax.typeof(x).sharding.spec[batch_axis]
+    shardings = jax.tree.map(
+        lambda axis: NamedSharding(explicit.mesh, PartitionSpec(*[None] * axis, names)), result_axes
+    )
+    axes = explicit.mesh.explicit_axes
+    return jax.sharding.auto_axes(f, axes=axes, out_sharding=shardings)(*operands)
+
+
 def map_groups(
-    kernel: Callable[..., Array], operands: Sequence[Array], *, shards: int, elements: int
-) -> Array:
+    kernel: Callable[..., Any],
+    operands: Sequence[Array],
+    *,
+    shards: int,
+    elements: int,
+    most_rows: int = MAX_ELEMENTS,
+) -> Any:
     """Applies `kernel` to equal slices of the leading axis, and stacks the results.
 
     Args:
@@ -66,22 +103,24 @@ def map_groups(
         operands: arrays of at least one axis.
         shards: a divisor of the leading axis. Each of that many devices gets whole slices.
         elements: the size of the largest tensor before slicing.
+        most_rows: the longest slice that `kernel` takes.
     """
     rows = max(x.shape[0] for x in operands)
-    groups = _count_groups(rows, shards, elements)
+    groups = _count_groups(rows, shards, min(most_rows, MAX_ELEMENTS * rows // elements))
     if groups == 1:
-        return kernel(*operands)[None]
+        return jax.tree.map(lambda y: y[None], kernel(*operands))
     sliced = [x.reshape(groups, -1, *x.shape[1:]) if x.shape[0] > 1 else x for x in operands]
     return jax.vmap(kernel, [0 if x.shape[0] > 1 else None for x in operands])(*sliced)
 
 
-def _count_groups(rows: int, shards: int, elements: int) -> int:
-    fewest = shards * max(1, -(-elements // (shards * MAX_ELEMENTS)))
+def _count_groups(rows: int, shards: int, most_rows: int) -> int:
+    if most_rows == 0:
+        raise UnsupportedError("cuDNN takes under 2^31 elements at once, and one row holds more")
+    fewest = shards * -(-rows // (shards * most_rows))
     # Each group is a launch of its own, so a fine division would be slower than the reference.
     for groups in range(fewest, min(rows, 64 * fewest) + 1, shards):
         if rows % groups == 0:
             return groups
     raise UnsupportedError(
-        f"cuDNN takes under 2^31 elements at once, and {elements} in {rows} rows "
-        "do not divide into such parts"
+        f"cuDNN takes {most_rows} such rows at once, and {rows} do not divide into equal parts"
     )

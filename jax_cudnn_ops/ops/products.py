@@ -76,9 +76,10 @@ def _convolve(options: Options, x: Array, fold: int) -> Array:
     )
     result = View.packed(2, (outer, 1, columns, 1))
     steps = graph.store(graph.add("convolution", graph.inputs), result, options, exact=True)
+    workspace_bytes = min(options.workspace_limit, x.size * x.dtype.itemsize // 12)
     return custom_call.run(
         steps,
         [x, custom_call.constant(1, rows, x.dtype)],
         ShapeDtypeStruct((outer, fold, inner), FLOAT32),
-        workspace_bytes=min(options.workspace_limit, x.size * x.dtype.itemsize // 12),
+        workspace_bytes=workspace_bytes - workspace_bytes % custom_call.ALIGNMENT,
     )

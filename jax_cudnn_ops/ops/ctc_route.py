@@ -1,0 +1,171 @@
+"""The CTC loss and its gradient on `cudnnCTCLoss_v8`.
+
+cuDNN wants the blank at 0, each row's frames first, and the labels end to end. It gets only the
+classes that a row uses, as *symbols* numbered from the blank, which also saves it most of its work.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from jax_cudnn_ops import kernels
+from jax_cudnn_ops.core import custom_call
+from jax_cudnn_ops.core.dtypes import FLOAT32, FLOAT64
+from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core.primitive import Context
+from jax_cudnn_ops.core.program import Step, View
+from jax_cudnn_ops.core.sharding import map_groups
+
+NEVER = -1e30
+"""Stands for the logarithm of zero, and keeps sums and their gradients finite."""
+
+_LONGEST_LABEL, _LONGEST_DETERMINISTIC_LABEL, _MOST_ROWS, _MOST_FRAMES = 2047, 255, 65_535, 65_535
+_SMALLEST_LOG_PROB = -60.0  # cuDNN takes exponentials in float32, which end near -87.
+
+
+def loss_and_gradient(
+    context: Context, logits: Array, is_frame: Array, labels: Array, *, blank: int
+) -> list[Array]:
+    """Each label is padded with blanks, holds only other classes, and fits its frames."""
+    (batch, frames, _), length = logits.shape, labels.shape[1]
+    if logits.dtype == FLOAT64:
+        raise UnsupportedError("cuDNN has no float64 CTC loss")
+    if length > _LONGEST_LABEL or frames > _MOST_FRAMES:
+        raise UnsupportedError(
+            f"cuDNN takes up to {_LONGEST_LABEL} labels and {_MOST_FRAMES} frames, "
+            f"not {length} and {frames}"
+        )
+    if context.options.deterministic and length > _LONGEST_DETERMINISTIC_LABEL:
+        raise UnsupportedError(
+            f"cuDNN is deterministic for up to {_LONGEST_DETERMINISTIC_LABEL} labels, not {length}"
+        )
+    results = map_groups(
+        functools.partial(_group, blank=blank),
+        [logits, is_frame, labels],
+        shards=context.shards(batch),
+        elements=batch * _workspace_floats(frames, length + 1, length),
+        most_rows=_MOST_ROWS,
+    )
+    return [jax.lax.collapse(y, 0, 2) for y in results]
+
+
+def _group(logits: Array, is_frame: Array, labels: Array, *, blank: int) -> list[Array]:
+    batch, frames, classes = logits.shape
+    size = min(classes, labels.shape[1] + 1)
+    rows = jnp.arange(batch)[:, None]
+
+    is_labelled = jnp.any(labels[:, :, None] == jnp.arange(classes)[None, None], 1)
+    is_labelled &= (jnp.arange(classes) != blank)[None]
+    symbol_of_class = jnp.where(is_labelled, jnp.cumsum(is_labelled, 1, dtype=jnp.int32), size)
+    symbol_of_class = jnp.where((jnp.arange(classes) == blank)[None], 0, symbol_of_class)
+    class_of_symbol = _invert(symbol_of_class, size)
+    place_of_frame = jnp.where(is_frame, jnp.cumsum(is_frame, 1, dtype=jnp.int32) - 1, frames)
+    frame_at_place = _invert(place_of_frame, frames)
+
+    logits = logits.astype(FLOAT32)
+    scores = _pick(logits, frame_at_place, class_of_symbol, -jnp.inf)
+    normalisers = jax.nn.logsumexp(logits, 2)
+    used_normalisers = jax.nn.logsumexp(scores, 2)
+    is_placed = frame_at_place < frames
+    # With no symbol left in a frame, its loss comes from the normalisers.
+    log_probs = jnp.where(scores > -jnp.inf, scores - used_normalisers[..., None], NEVER)
+    is_read = is_placed[..., None] & (class_of_symbol < classes)[:, None]
+
+    symbols, frame_counts = symbol_of_class[rows, labels], is_frame.sum(1, dtype=jnp.int32)
+    losses, gradient = _align(jnp.maximum(log_probs, NEVER), is_read, symbols, frame_counts)
+
+    # The symbols' share of each frame was left out above.
+    shares = used_normalisers - normalisers.at[rows, frame_at_place].get(mode="clip")
+    losses -= jnp.sum(jnp.where(is_placed, jnp.maximum(shares, NEVER), 0), 1)
+    occupancy = _pick(jnp.exp(log_probs) - gradient, place_of_frame, symbol_of_class, 0.0)
+    probs = jnp.exp(logits - normalisers[..., None])
+    return [losses, jnp.where(is_frame[..., None], probs - occupancy, 0)]
+
+
+def _invert(places: Array, size: int) -> Array:
+    """For each of `size` places, the index that goes there, or one past the last if none does."""
+    batch, count = places.shape
+    inverse = jnp.full((batch, size), count, jnp.int32).at[jnp.arange(batch)[:, None], places]
+    return inverse.set(jnp.arange(count, dtype=jnp.int32)[None], mode="drop")
+
+
+def _pick(x: Array, frames: Array, columns: Array, fill: float) -> Array:
+    """`x[b, frames[b, i], columns[b, j]]`, and `fill` past the end of either axis."""
+    places = x.at[jnp.arange(len(x))[:, None, None], frames[:, :, None], columns[:, None, :]]
+    return places.get(mode="fill", fill_value=fill)
+
+
+def _align(
+    log_probs: Array, is_read: Array, symbols: Array, frame_counts: Array
+) -> tuple[Array, Array]:
+    """The losses and their gradient, which is undefined past each row's frames."""
+    label_counts = jnp.sum(symbols > 0, 1, dtype=jnp.int32)
+    # cuDNN gets an empty label wrong. Such a row has one symbol, so both results are zero.
+    is_empty = label_counts == 0
+    is_extreme = jnp.any(is_read & ~(log_probs >= _SMALLEST_LOG_PROB), (1, 2)) & ~is_empty
+    padded = jnp.pad(log_probs, [(0, 0), (0, 0), (0, max(0, 2 - log_probs.shape[2]))])
+    results = _cudnn(
+        jnp.where(padded >= _SMALLEST_LOG_PROB, padded, _SMALLEST_LOG_PROB),
+        jnp.maximum(symbols, 1),
+        jnp.maximum(label_counts, 1),
+        jnp.maximum(frame_counts, 1),
+    )
+    losses, gradient = _redo(
+        [is_extreme.astype(jnp.uint8), padded, symbols, label_counts, frame_counts], results
+    )
+    gradient = jnp.where(is_empty[:, None, None], 0, gradient[..., : log_probs.shape[2]])
+    return jnp.where(is_empty, 0, losses), gradient
+
+
+def _workspace_floats(frames: int, symbols: int, length: int) -> int:
+    """What cuDNN needs for one row."""
+    states = 2 * length + 1
+    return frames * (symbols + 2 * states) + states + 2
+
+
+def _cudnn(logits: Array, labels: Array, label_counts: Array, frame_counts: Array) -> list[Array]:
+    (batch, frames, symbols), length = logits.shape, labels.shape[1]
+    offsets = jnp.arange(length)[None]
+    starts = (jnp.cumsum(label_counts) - label_counts)[:, None]
+    places = jnp.where(offsets < label_counts[:, None], starts + offsets, labels.size)
+    joined = jnp.ones(labels.size, jnp.int32).at[places].set(labels, mode="drop")
+
+    dims, strides = (frames, batch, symbols), (symbols, frames * symbols, 1)
+    vectors = [View.packed(i, [n]) for i, n in enumerate([labels.size, batch, batch, batch], 1)]
+    step = Step(
+        "ctc",
+        [View(0, dims, strides), *vectors, View(5, dims, strides)],
+        dict(longest_label=length, deterministic=length <= _LONGEST_DETERMINISTIC_LABEL),
+    )
+    return custom_call.run_many(
+        [step],
+        [logits, joined, label_counts, frame_counts],
+        [ShapeDtypeStruct(shape, FLOAT32) for shape in [(batch,), logits.shape]],
+        workspace_bytes=custom_call.aligned(4 * batch * _workspace_floats(frames, symbols, length)),
+    )
+
+
+def _redo(inputs: list[Array], results: list[Array]) -> list[Array]:
+    """Overwrites the results of the marked rows. A `lax.cond` would wait for the device."""
+    batch, frames, symbols = results[1].shape
+    length, count = inputs[2].shape[1], len(inputs)
+    views = [View.packed(i, x.shape) for i, x in enumerate(inputs)]
+    views += [View.packed(i, y.shape) for i, y in enumerate(results, count + len(results))]
+    step = kernels.step(
+        "ctc_redo",
+        views,
+        blocks=batch,
+        threads=256,
+        kFrames=frames,
+        kSymbols=symbols,
+        kLabels=length,
+    )
+    return custom_call.run_many(
+        [step],
+        [*inputs, *results],
+        [ShapeDtypeStruct(y.shape, y.dtype) for y in results],
+        workspace_bytes=8 * batch * (frames + 2) * (2 * length + 1),
+        aliases=((count, 0), (count + 1, 1)),
+    )

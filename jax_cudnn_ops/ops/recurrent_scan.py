@@ -1,0 +1,94 @@
+"""The reference for a recurrent layer: a scan with the input projection hoisted."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_ops.core.dtypes import accumulator
+from jax_cudnn_ops.ops.recurrent_weights import GATES
+
+State = tuple[Array, ...]
+"""`(h,)`, or an LSTM's `(h, c)`."""
+Weights = tuple[Array, ...]
+"""`w_ih`, `w_hh`, `b_ih`, `b_hh`, and with a projection `w_hr`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """`kind` is `"lstm"`, `"gru"`, `"tanh"` or `"relu"`."""
+
+    kind: str
+    precision: lax.Precision
+    clip: float | None = None
+
+    @property
+    def gates(self) -> int:
+        return GATES.get(self.kind, 1)
+
+    def clipped(self, c: Array) -> Array:
+        if self.clip is None:
+            return c
+        return jnp.where(jnp.abs(c) > self.clip, lax.stop_gradient(jnp.sign(c)) * self.clip, c)
+
+
+def scan(
+    cell: Cell,
+    x: Array,
+    state: State,
+    weights: Weights,
+    *,
+    lengths: Array | None = None,
+    resets: Array | None = None,
+    unroll: int = 1,
+) -> tuple[Array, State]:
+    """Runs over `x`, which is `(T, B, F)`. As in cuDNN, `c` is clipped where it is read.
+
+    A row's state stops at its length, and its later outputs are arbitrary.
+    """
+    w_ih, w_hh, b_ih, b_hh, *w_hr = weights
+    dtype, wide = x.dtype, accumulator(x.dtype)
+
+    def linear(x: Array, w: Array) -> Array:
+        return jnp.matmul(x, w.T, precision=cell.precision)
+
+    # Gates are cheap to recompute, and keeping them would double the memory.
+    update = jax.checkpoint(functools.partial(_update, cell), prevent_cse=False)
+
+    def step(old: State, inputs: tuple[Array, Array | None, Array | None]) -> tuple[State, Array]:
+        from_x, is_live, is_reset = inputs
+        state = old if is_reset is None else tuple(jnp.where(is_reset[:, None], 0, s) for s in old)
+        from_h = linear(state[0], w_hh)
+        if cell.kind == "gru":
+            h, *c = update(from_x, from_h + b_hh[None], state[0])
+        else:
+            h, *c = update(from_x + from_h, *state[1:])
+        new = (linear(h, *w_hr) if w_hr else h, *c)
+        if is_live is not None:
+            new = tuple(jnp.where(is_live[:, None], n, o) for n, o in zip(new, old, strict=True))
+        return new, new[0]
+
+    bias = b_ih.astype(wide) + (0 if cell.kind == "gru" else b_hh.astype(wide))
+    from_x = (linear(x, w_ih) + bias[None, None]).astype(dtype)
+    is_live = None if lengths is None else jnp.arange(x.shape[0])[:, None] < lengths[None]
+    start = (state[0], *(c.astype(wide) for c in state[1:]))
+    last, y = lax.scan(step, start, (from_x, is_live, resets), unroll=unroll)
+    return y, tuple(s.astype(dtype) for s in last)
+
+
+def _update(cell: Cell, gates: Array, *rest: Array) -> State:
+    dtype, wide = gates.dtype, accumulator(gates.dtype)
+    gates, *others = (x.astype(wide) for x in (gates, *rest))
+    match cell.kind:
+        case "lstm":
+            i, f, g, o = jnp.split(gates, 4, -1)
+            c = jax.nn.sigmoid(f) * cell.clipped(*others) + jax.nn.sigmoid(i) * jnp.tanh(g)
+            return (jax.nn.sigmoid(o) * jnp.tanh(cell.clipped(c))).astype(dtype), c
+        case "gru":
+            from_h, h = others
+            (x_r, x_z, x_n), (h_r, h_z, h_n) = jnp.split(gates, 3, -1), jnp.split(from_h, 3, -1)
+            z, n = jax.nn.sigmoid(x_z + h_z), jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
+            return (((1 - z) * n + z * h).astype(dtype),)
+    return ((jnp.tanh(gates) if cell.kind == "tanh" else jax.nn.relu(gates)).astype(dtype),)

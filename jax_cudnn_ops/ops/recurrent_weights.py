@@ -1,0 +1,227 @@
+"""The weights and states of recurrent networks: their types, initialisation and checks."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_cudnn_ops.core import arguments
+
+GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+
+
+class RNNWeights(NamedTuple):
+    """One direction of one layer, in PyTorch's shapes and gate order.
+
+    An LSTM has the gates i, f, g, o, a GRU has r, z, n, and a plain RNN has one.
+
+    Attributes:
+        w_ih: `(gates * hidden, input)`. With None, the input is added to every gate as it is.
+        w_hh: `(gates * hidden, output)`, where `output` is `hidden` unless there is a projection.
+        b_ih, b_hh: `(gates * hidden,)`, or None.
+        w_hr: an LSTM's projection, `(output, hidden)`, or None.
+    """
+
+    w_ih: Array | None
+    w_hh: Array
+    b_ih: Array | None = None
+    b_hh: Array | None = None
+    w_hr: Array | None = None
+
+
+class LSTMState(NamedTuple):
+    """`h` is `(layers * directions, B, output)` and `c` is `(layers * directions, B, hidden)`."""
+
+    h: Array
+    c: Array
+
+
+# Pickles and exported pytrees hold these names, so they must not follow the files.
+for _type in (RNNWeights, LSTMState):
+    _type.__module__ = "jax_cudnn_ops"
+    jax.export.register_namedtuple_serialization(
+        _type, serialized_name=f"jax_cudnn_ops.{_type.__name__}"
+    )
+
+Layer = RNNWeights | tuple[RNNWeights, RNNWeights]
+
+
+def init_rnn(
+    key: Array,
+    cell: str,
+    input_size: int,
+    hidden_size: int,
+    *,
+    num_layers: int = 1,
+    bidirectional: bool = False,
+    proj_size: int | None = None,
+    use_bias: bool = True,
+    dtype: DTypeLike = jnp.float32,
+) -> list[Layer]:
+    """Draws weights for `lstm`, `gru` or `rnn`, uniform within `1 / sqrt(hidden_size)` of zero.
+
+    Args:
+        key: a random key.
+        cell: `"lstm"`, `"gru"` or `"rnn"`.
+        input_size, hidden_size: the features of the input, and of each gate.
+        num_layers: the length of the list returned.
+        bidirectional: whether each entry is a `(forward, backward)` pair of `RNNWeights`.
+        proj_size: for an LSTM, the size that `h` is projected to.
+        use_bias: whether there are `b_ih` and `b_hh`.
+        dtype: a float type.
+
+    Example:
+        >>> (layer,) = jco.init_rnn(jax.random.key(0), "gru", 8, 16)
+        >>> layer.w_ih.shape, layer.w_hh.shape
+        ((48, 8), (48, 16))
+    """
+    op = "init_rnn"
+    key = arguments.key(op, key)
+    gates = GATES[arguments.choice(op, "cell", cell, GATES)]
+    features = arguments.integer(op, "input_size", input_size, minimum=0)
+    hidden = output = arguments.integer(op, "hidden_size", hidden_size, minimum=1)
+    layers = arguments.integer(op, "num_layers", num_layers, minimum=1)
+    if proj_size is not None:
+        output = arguments.integer(op, "proj_size", proj_size, minimum=1)
+        if cell != "lstm":
+            raise ValueError(f'{op}: proj_size must go with "lstm", got {cell!r}. Leave it out.')
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{op}: dtype must be a float type, got {dtype!r}. Pass jnp.float32.")
+    directions, bound = 2 if bidirectional else 1, 1 / math.sqrt(hidden)
+
+    def draw(layer: int, direction: int) -> RNNWeights:
+        bias = (gates * hidden,) if use_bias else None
+        shapes = [
+            (gates * hidden, directions * output if layer else features),
+            (gates * hidden, output),
+            bias,
+            bias,
+            None if proj_size is None else (output, hidden),
+        ]
+        keys = jax.random.split(jax.random.fold_in(key, 2 * layer + direction), len(shapes))
+        drawn: list[Any] = [
+            shape and jax.random.uniform(k, shape, dtype, -bound, bound)
+            for k, shape in zip(keys, shapes, strict=True)
+        ]
+        return RNNWeights(*drawn)
+
+    return [(draw(i, 0), draw(i, 1)) if bidirectional else draw(i, 0) for i in range(layers)]
+
+
+def as_layers(op: str, weights: Any) -> list[tuple[RNNWeights, ...]]:
+    """One tuple of directions for each layer. A lone `RNNWeights` is one layer."""
+    layers = [weights] if isinstance(weights, RNNWeights) else weights
+    if not isinstance(layers, Sequence) or not layers:
+        raise TypeError(
+            f"{op}: weights must be a list with an entry for each layer, got {weights!r:.60}. "
+            "Make one with init_rnn or jax_cudnn_ops.convert."
+        )
+    result: list[Any] = []
+    for index, layer in enumerate(layers):
+        is_pair = isinstance(layer, Sequence) and len(layer) == 2
+        directions = tuple(layer) if is_pair else (layer,)
+        if not all(isinstance(direction, RNNWeights) for direction in directions):
+            raise TypeError(
+                f"{op}: weights[{index}] must be an RNNWeights or a (forward, backward) pair of "
+                f"them, got {type(layer).__name__}. Wrap the arrays in RNNWeights."
+            )
+        result.append(directions)
+    return result
+
+
+def _describe(field: str, layer: int, direction: int | None) -> str:
+    return f"weights[{layer}]{'' if direction is None else [direction]}.{field}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """Checked weights, as arrays."""
+
+    layers: list[tuple[RNNWeights, ...]]
+    hidden: int
+    output: int
+
+    @property
+    def directions(self) -> int:
+        return len(self.layers[0])
+
+    @classmethod
+    def parse(
+        cls,
+        op: str,
+        cell: str,
+        weights: Any,
+        features: int,
+        describe: Callable[..., str] = _describe,
+    ) -> "Network":
+        """`describe(field, layer, direction)` names an entry in errors."""
+        layers = as_layers(op, weights)
+        first, gates = layers[0][0], GATES[cell]
+        sides = [0, 1] if len(layers[0]) == 2 else [None]
+        name = describe("w_hh", 0, sides[0])
+        w_hh = arguments.real(op, name, first.w_hh)
+        if w_hh.ndim != 2 or w_hh.shape[0] % gates or not w_hh.size:
+            raise ValueError(
+                f"{op}: {name} must have shape ({gates} * hidden, hidden), got "
+                f"{w_hh.shape}. Check that the weights are for {cell!r}, and not transposed."
+            )
+        hidden, is_projected = w_hh.shape[0] // gates, cell == "lstm" and first.w_hr is not None
+        output = w_hh.shape[1] if is_projected else hidden
+
+        def check(direction: RNNWeights, layer: int, side: int | None) -> RNNWeights:
+            inputs = len(sides) * output if layer else features
+            if direction.w_ih is None and inputs != hidden:
+                raise ValueError(
+                    f"{op}: without w_ih, the input of layer {layer} must have the hidden size "
+                    f"{hidden}, got {inputs}. Pass a w_ih of shape {(gates * hidden, inputs)}."
+                )
+            if (direction.w_hr is not None) != is_projected:
+                raise ValueError(
+                    f"{op}: w_hr must be in every layer of an LSTM or in none, and layer {layer} "
+                    f"{'lacks' if is_projected else 'has'} one. Make the layers alike."
+                )
+            rows = gates * hidden
+            shapes = [(rows, inputs), (rows, output), (rows,), (rows,), (output, hidden)]
+            arrays: list[Any] = [
+                None
+                if value is None and field != "w_hh"
+                else _check_array(op, describe(field, layer, side), value, shape)
+                for field, value, shape in zip(RNNWeights._fields, direction, shapes, strict=True)
+            ]
+            return RNNWeights(*arrays)
+
+        checked = []
+        for index, layer in enumerate(layers):
+            if len(layer) != len(layers[0]):
+                raise ValueError(
+                    f"{op}: all layers must have the same directions, got {len(layers[0])} in "
+                    f"weights[0] and {len(layer)} in weights[{index}]. Make one call of each kind."
+                )
+            checked.append(
+                tuple(check(w, index, side) for w, side in zip(layer, sides, strict=True))
+            )
+        return cls(checked, hidden, output)
+
+    def complete(self, weights: RNNWeights) -> tuple[Array, ...]:
+        """The fields in order, with zeros for a missing bias and identities for a skipped input."""
+        rows, dtype = len(weights.w_hh), weights.w_hh.dtype
+        w_ih = weights.w_ih
+        if w_ih is None:
+            w_ih = jnp.tile(jnp.eye(self.hidden, dtype=dtype), (rows // self.hidden, 1))
+        biases = [jnp.zeros(rows, dtype) if b is None else b for b in (weights.b_ih, weights.b_hh)]
+        return tuple(w for w in (w_ih, weights.w_hh, *biases, weights.w_hr) if w is not None)
+
+
+def _check_array(op: str, name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    array = arguments.real(op, name, value)
+    if array.shape != shape:
+        raise ValueError(
+            f"{op}: {name} must have shape {shape}, got {array.shape}. Check that the weights are "
+            f"for this cell and input size, in PyTorch's layout, as init_rnn makes them."
+        )
+    return array

@@ -1,0 +1,283 @@
+"""Recurrent networks: ragged rows, resets, dropout, long sequences, and what each pass keeps."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import sequence_oracles as oracles
+from harness import TOLERANCES, assert_close, lower_for_cuda, normal, targets, wide
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sequence_rows import run
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.ops import recurrent_route
+
+KINDS = ["lstm", "gru", "tanh", "relu"]
+on_both = pytest.mark.parametrize("implementation", ["xla", "cudnn"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def problem(kind, batch, steps, features=4, hidden=5, dtype="float32", **sizes):
+    """Returns `x`, the weights, `h` and `c`."""
+    cell = kind if kind in ("lstm", "gru") else "rnn"
+    like = jax.eval_shape(lambda: jco.init_rnn(jax.random.key(0), cell, features, hidden, **sizes))
+    leaves, structure = jax.tree.flatten(like)
+    weights = [
+        (normal(w.shape, seed=i) / (2 * hidden**0.5)).astype(dtype) for i, w in enumerate(leaves)
+    ]
+    depth = sizes.get("num_layers", 1) * (1 + sizes.get("bidirectional", False))
+    h = normal((depth, batch, sizes.get("proj_size", hidden)), dtype, 1)
+    return (
+        normal((batch, steps, features), dtype),
+        structure.unflatten(weights),
+        h,
+        normal((depth, batch, hidden), dtype, 2),
+    )
+
+
+@partial(jax.jit, static_argnames=["kind", "implementation"])
+def results_and_gradients(kind, inputs, **options):
+    results, pullback = jax.vjp(partial(run, kind, **options), *inputs)
+    return results, pullback(tuple(jnp.asarray(normal(y.shape, y.dtype, 3)) for y in results))
+
+
+def check_against_the_oracle_and_the_scan(kind, inputs, lengths):
+    actual = results_and_gradients(kind, inputs, lengths=lengths)
+    tolerance = 4 * TOLERANCES[inputs[0].dtype.name]
+    clamped = np.clip(
+        np.full(len(inputs[0]), 10**6) if lengths is None else lengths, 0, inputs[0].shape[1]
+    )
+    assert_close(
+        actual[0], oracles.recurrent(kind, *jax.tree.map(wide, inputs), clamped), tolerance
+    )
+    widened = jax.tree.map(lambda x: x.astype("float32"), inputs)
+    expected = results_and_gradients(kind, widened, lengths=lengths, implementation="xla")
+    assert_close(jax.tree.leaves(actual[1]), jax.tree.leaves(expected[1]), tolerance)
+
+
+@on_both
+@pytest.mark.parametrize("kind", KINDS)
+def test_empty_rows_pass_their_state_through(kind, implementation):
+    inputs = _, _, h, c = problem(kind, 2, 3)
+    for lengths, empty in [([3, 0], slice(1, 2)), ([0, 0], slice(2))]:
+        (y, *last), (dx, dw, dh, dc) = results_and_gradients(
+            kind, inputs, lengths=np.array(lengths)
+        )
+        assert not y[empty].any()
+        assert not dx[empty].any()
+        for actual, expected in zip(
+            [*last, dh, dc], [h, c, *[normal(h.shape, seed=3)] * 2], strict=True
+        ):
+            np.testing.assert_array_equal(actual[:, empty], expected[:, empty])
+    assert not any(w.any() for w in jax.tree.leaves(dw))
+
+
+@on_both
+@pytest.mark.parametrize("kind", ["lstm", "relu"])
+def test_padding_holds_anything(kind, implementation):
+    """These weights would drive a relu to infinity in the padding."""
+    x, (w,), h, c = problem(kind, 2, 80)
+    weights = [w._replace(w_hh=4 * np.abs(w.w_hh), b_hh=np.ones_like(w.b_hh))]
+    lengths = np.array([3, 1], np.uint8)
+    x[0, 3:], x[1, 1:] = np.nan, np.inf
+    (y, *last), (dx, *rest) = results_and_gradients(kind, (x, weights, h, c), lengths=lengths)
+    assert_close(
+        [y, *last], oracles.recurrent(kind, wide(x), weights, wide(h), wide(c), lengths), 4e-5
+    )
+    assert not dx[:, 3:].any()
+    assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves((dx, rest)))
+
+
+@pytest.mark.usefixtures("cudnn")
+@settings(max_examples=4)
+@given(st.sampled_from(KINDS), st.tuples(*[st.integers(1, 9)] * 4), st.booleans(), st.data())
+def test_any_sizes_and_lengths(kind, sizes, bidirectional, data):
+    lengths = data.draw(st.lists(st.integers(-2, 12), min_size=sizes[0], max_size=sizes[0]))
+    inputs = problem(kind, *sizes, bidirectional=bidirectional)
+    check_against_the_oracle_and_the_scan(kind, inputs, np.array(lengths))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("kind", "hidden"), [("lstm", 128), ("gru", 96), ("lstm", 256), ("gru", 136)]
+)
+def test_sizes_that_reach_the_fast_kernels(kind, hidden, dtype, cudnn):
+    inputs = problem(kind, 8, 12, 64, hidden, dtype, bidirectional=True)
+    for _ in range(4):  # Later calls are replayed.
+        check_against_the_oracle_and_the_scan(kind, inputs, np.arange(8) * 2)
+
+
+@pytest.mark.parametrize("steps", [12, 11])
+def test_long_sequences_run_in_chunks(steps, cudnn, monkeypatch):
+    monkeypatch.setattr(recurrent_route, "_PERSISTENT_STEPS", 4)
+    check_against_the_oracle_and_the_scan("lstm", problem("lstm", 3, steps), np.array([12, 5, 0]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "steps"), [(65_536, 2), (1, 66_000)])
+def test_past_cudnns_limits(batch, steps, cudnn):
+    f = jax.jit(partial(run, "gru"), static_argnames="implementation")
+    inputs = problem("gru", batch, steps)
+    assert_close(f(*inputs), f(*inputs, implementation="xla"), 4e-5)
+
+
+@on_both
+def test_no_steps_or_no_rows(implementation):
+    for batch, steps in [(2, 0), (0, 3)]:
+        inputs = problem("lstm", batch, steps, bidirectional=True)
+        (y, *last), _ = results_and_gradients("lstm", inputs, lengths=np.ones(batch, int))
+        assert y.shape == (batch, steps, 10)
+        assert_close(last, inputs[2:])
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_reset_starts_a_fresh_run(kind):
+    inputs = x, weights, h, c = problem(kind, 2, 6, 3, num_layers=2)
+    resets = np.arange(12).reshape(2, 6) == 3
+    f = jax.jit(partial(run, kind, resets=resets))
+    assert_close(
+        f(*inputs), oracles.recurrent(kind, *jax.tree.map(wide, inputs), [6, 6], resets=resets)
+    )
+    assert_close(
+        f(*inputs)[0][0, 3:], oracles.recurrent(kind, x[:1, 3:], weights, 0 * h, 0 * c, [3])[0][0]
+    )
+    dx, dh = jax.grad(lambda *inputs: f(*inputs)[0][0, 3:].sum(), (0, 2))(*inputs)
+    assert dx[0, 3:].all()
+    assert not dx[0, :3].any()
+    assert not dh.any()
+    with pytest.raises(jco.UnsupportedError, match="cannot reset"):
+        run(kind, *inputs, resets=resets, implementation="cudnn")
+
+
+def test_layouts_and_default_state(cudnn):
+    x, weights, h, _ = problem("lstm", 3, 4, bidirectional=True)
+    lengths = [4, 2, 3]
+    y, h, c = oracles.recurrent("lstm", x, weights, 0 * wide(h), 0 * wide(h), lengths)
+    f = jax.jit(
+        lambda x, n, **options: jco.lstm(x, weights, lengths=n, **options),
+        static_argnames="time_major",
+    )
+    assert_close(f(x.swapaxes(0, 1), lengths, time_major=True), (y.swapaxes(0, 1), (h, c)), 4e-5)
+    assert_close(f(x[1], 2), (y[1], (h[:, 1], c[:, 1])), 4e-5)
+
+
+def test_dropout_is_the_same_on_every_implementation(cudnn):
+    x, weights, _, _ = problem("gru", 6, 20, num_layers=2)
+    # The second layer passes on the tanh of its input.
+    zeros = np.zeros((15, 5), "f")
+    weights[1] = jco.RNNWeights(
+        np.eye(15, 5, -10, "f"), zeros, np.full(15, -50, "f") * (np.arange(15) < 10)
+    )
+    f = jax.jit(partial(jco.gru, x, weights, dropout_rate=0.25), static_argnames="implementation")
+    y, _ = f(key=jax.random.key(0))
+    assert_close(y, f(key=jax.random.PRNGKey(0), implementation="xla")[0], 4e-5)
+    is_kept = np.abs(y) > 1e-6
+    assert_close(y, is_kept * np.tanh(jco.gru(x, weights[:1])[0] / 0.75), 4e-5)
+    assert 0.68 < is_kept.mean() < 0.82
+    assert (is_kept != (np.abs(f(key=jax.random.key(1))[0]) > 1e-6)).any()
+
+
+def test_gradient_of_a_gradient(cudnn):
+    x, weights, _, _ = problem("lstm", 2, 3)
+
+    def penalty(weights, implementation):
+        dx = jax.grad(lambda x: jco.lstm(x, weights, implementation=implementation)[0].sum())(x)
+        return (dx**2).sum()
+
+    actual, expected = (
+        jax.jit(jax.grad(penalty), static_argnums=1)(weights, i) for i in ("cudnn", "xla")
+    )
+    assert_close(jax.tree.leaves(actual), jax.tree.leaves(expected), 4e-5)
+
+
+def test_dtypes_promote():
+    x, weights, h, _ = problem("gru", 2, 3, dtype="bfloat16")
+    for arguments, dtype in [
+        ((x, weights), "bfloat16"),
+        ((x, weights, h.astype("f")), "float32"),
+        ((x > 0, weights), "bfloat16"),
+    ]:
+        assert {y.dtype.name for y in jax.eval_shape(jco.gru, *arguments)} == {dtype}
+
+
+def passes(f, *args):
+    with jco.options(implementation="cudnn"):
+        return re.findall(r"pass\\22:\\22(\w+)", lower_for_cuda(f, *args))
+
+
+def test_only_training_keeps_a_reserve():
+    x, weights, _, _ = problem("lstm", 2, 3)
+
+    def loss(x, weights):
+        return (jco.lstm(x, weights)[0] ** 2).sum()
+
+    assert passes(loss, x, weights) == ["inference"]
+    assert passes(lambda x: jax.vjp(loss, x, weights)[0], x) == ["inference"]
+    assert passes(jax.grad(loss), x, weights) == ["training", "data_gradient"]
+    assert passes(jax.value_and_grad(jax.checkpoint(loss), 1), x, weights) == [
+        "inference",
+        "training",
+        "data_gradient",
+        "weight_gradient",
+    ]
+
+
+def test_vmap_joins_the_batch():
+    x, weights, _, _ = problem("lstm", 7, 3, bidirectional=True)
+    mapped = jax.vmap(lambda x, n: jco.lstm(x, weights, lengths=n)[0])
+    text = lower_for_cuda(jax.grad(lambda x: mapped(x, np.arange(7)).sum()), x)
+    assert re.findall(r"batch\\22:(\d+)", text) == ["7", "7"]
+    assert "while" not in text, "nothing waits for the lengths"
+
+
+@pytest.mark.parametrize(
+    ("ambient", "given", "tf32"),
+    [
+        (None, None, "true"),
+        ("float32", None, "false"),
+        ("highest", "high", "true"),
+        (None, jax.lax.Precision.HIGHEST, "false"),
+        ("F32_F32_F32", None, "false"),
+    ],
+)
+def test_precision_decides_on_tf32(ambient, given, tf32):
+    x, weights, _, _ = problem("gru", 2, 3)
+    with jax.default_matmul_precision(ambient):
+        text = lower_for_cuda(partial(jco.gru, precision=given), x, weights)
+    assert re.findall(r"tf32\\22:(\w+)", text) == [tf32]
+
+
+def test_auto_passes_cudnns_limits_to_the_reference():
+    x, weights, _, _ = problem("lstm", 2, 3, proj_size=7)
+    (decision,) = jco.explain(jco.lstm, x, weights)
+    assert (decision.implementation, "smaller size" in decision.reason) == ("xla", True)
+    assert not targets(lower_for_cuda(jax.grad(lambda x: jco.lstm(x, weights)[0].sum()), x))
+
+
+def test_init_rnn():
+    weights = jco.init_rnn(
+        jax.random.key(0),
+        "lstm",
+        3,
+        16,
+        num_layers=2,
+        bidirectional=True,
+        proj_size=4,
+        use_bias=False,
+        dtype=jnp.bfloat16,
+    )
+    shapes = jax.tree.map(lambda w: str(w.shape), weights)
+    assert shapes[1][1] == ("(64, 8)", "(64, 4)", None, None, "(4, 16)")
+    leaves = jax.tree.leaves(weights)
+    assert all(w.dtype == jnp.bfloat16 and 0.2 < np.abs(w).max() <= 0.25 for w in leaves)
+    assert len({np.asarray(w).tobytes()[:32] for w in leaves}) == len(leaves)
