@@ -10,6 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
   xla_ffi/ctc.cc
   xla_ffi/device.cc
+  xla_ffi/exactness.cc
   xla_ffi/graph.cc
   xla_ffi/handler.cc
   xla_ffi/kernel.cc

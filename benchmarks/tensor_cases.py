@@ -217,7 +217,7 @@ def all_cases(scale: float) -> Iterator[Case]:
         "32-bands": [*band_ops(8 * batch, 32, 3)],
         "30-bands": [*band_ops(8 * batch, 30, 3)],
         "3-bands": [*band_ops(80 * batch, 3, 3)],
-        "10x": [*band_ops(10 * batch, 256, 3)],
+        "10x": [*band_ops(10 * batch, 256, 3), *list(layout_dependent_ops(10 * batch, 3))[:2]],
     }
     for variant, ops in variants.items():
         yield from (op.case(variant, dtype) for op in ops for dtype in ("float32", "bfloat16"))

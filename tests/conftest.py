@@ -3,6 +3,7 @@ import os
 import emulator
 import jax
 import pytest
+from harness import REFERENCE
 from hypothesis import HealthCheck, settings
 
 import jax_cudnn_ops as jco
@@ -24,13 +25,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For the workers, which fill the cores.
     if config.getoption("--gpu"):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        # Compiling takes most of the time, and half of that is the tuning of XLA's own kernels.
+        untuned = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+        os.environ["XLA_FLAGS"] = f"{untuned} {os.environ.get('XLA_FLAGS', '')}"
         if native.attached_gpu() is None:
             raise pytest.UsageError("--gpu: JAX has no NVIDIA GPU. See `python -m jax_cudnn_ops`.")
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # For subprocesses.
         jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes the time.
         jax.config.update("jax_num_cpu_devices", 4)
         emulator.install()
 
@@ -53,7 +59,7 @@ def cudnn():
         yield
 
 
-@pytest.fixture(params=["xla", "auto", "cudnn"])
+@pytest.fixture(params=[REFERENCE, "auto", "cudnn"])
 def implementation(request):
     if request.param == "cudnn":
         request.getfixturevalue("cudnn")

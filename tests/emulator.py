@@ -35,20 +35,21 @@ def _lower_call(ctx, *operands, steps, results, aliases):
     if mode.value == "compile":
         return custom_call.lower(ctx, *operands, steps=steps, results=results, aliases=aliases)
     program = json.loads(custom_call.encode(steps, [*ctx.avals_in, *ctx.avals_out]))
-    return mlir.lower_fun(jax.vmap(functools.partial(_run, program, aliases)))(ctx, *operands)
+    return mlir.lower_fun(jax.vmap(functools.partial(_run, program)))(ctx, *operands)
 
 
-def _run(program, aliases, *operands):
+def _run(program, *operands):
     results = [
         jnp.full(r["elements"], 255 if r["dtype"] == "uint8" else np.nan, r["dtype"])
         for r in program["buffers"][len(operands) :]
     ]
-    for operand, result in aliases:
-        results[result] = operands[operand]
     buffers, notes = [*operands, *results], {}
     for step in program["steps"]:
         plan = step["plan"]
         places = list(map(_locate, plan["tensors"], step["bindings"]))
+        for tensor in plan["tensors"]:
+            is_broadcast = tensor["dims"] != plan["tensors"][-1]["dims"]
+            assert all(tensor["strides"]) or not is_broadcast, "cuDNN would take it as packed"
         tensors = [_widen(buffers[buffer][at]) for buffer, at in places]
         if plan["routine"] in emulated_sequences.ROUTINES:
             written = emulated_sequences.ROUTINES[plan["routine"]](
@@ -120,16 +121,13 @@ def _pointwise(shape, *inputs, mode, upper_clip=None, alpha=None):
     )
 
 
-def _graph(shape, *inputs, nodes, outputs, exclude):
+def _graph(shape, *inputs, nodes, outputs, exclude, exact=False):
     assert shape[0] <= 65_535, "past the launch grid"
     values = list(inputs)
     for node in nodes:
         op, arguments = node.pop("op"), [values[index] for index in node.pop("inputs")]
         if op == "constant":
             values.append(jnp.float32(node["value"]))
-        elif op == "convolution":
-            assert "TENSOR_CORE" in exclude, "may use TF32"
-            values.append(jnp.einsum("nchw,kcij->nkhw", *arguments))  # The filter is 1 x 1.
         elif op == "matmul":
             values.append(jnp.matmul(*arguments))
         else:
@@ -164,6 +162,7 @@ def _reduce(shape, x, *, mode):
 
 _ROUTINES = {
     "activation": _legacy_activation,
+    "carry": lambda shape, x: x,
     "graph": _graph,
     "op_tensor": _op_tensor,
     "reduce": _reduce,

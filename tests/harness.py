@@ -13,9 +13,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 # Relative to each element, plus as much of the typical element. TF32 would miss float32's.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+REFERENCE = pytest.param("xla", marks=pytest.mark.cpu)
+skip_auto = pytest.mark.parametrize("implementation", [REFERENCE, "cudnn"], indirect=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Row:
     positive: bool = False
     float64: bool = True  # Whether cuDNN has a routine.
     slack: int = 1  # Multiplies the tolerances, for an op that rounds many times over.
+    second_order: bool = True  # False for a slow variant of a row that has it.
     transformed: bool = False  # Whether it goes through every transformation.
 
     def __str__(self):

@@ -67,6 +67,7 @@ def recurrent_row(name, kind, *, ragged=False, without=(), clip=None, transforme
         ((BATCH, STEPS, FEATURES), (ends[-1],), (BATCH, 2, depth, hidden)),
         (layers, 2 * layers),
         slack=4,
+        second_order=transformed or kind == "relu",
         transformed=transformed,
     )
 
@@ -110,6 +111,7 @@ SEQUENCES = [
             ((BATCH, 4, 5), (BATCH, 5)),
             (2, 2),
             float64=False,
+            second_order=blank == 2,
             transformed=blank == 2,
         )
         for blank in (0, 2)

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import assert_close, lower_for_cuda, normal, targets, wide
+from harness import assert_close, lower_for_cuda, normal, skip_auto, targets, wide
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_cudnn_ops as jco
 
 paddings = jco.lengths_to_paddings
-on_both = pytest.mark.parametrize("implementation", ["xla", "cudnn"], indirect=True)
 
 
 @partial(jax.jit, static_argnames=["f", "blank_id"])
@@ -25,8 +24,8 @@ def losses_and_gradient(logits, *rest, f=jco.ctc_loss, blank_id=0, **options):
 
 def check_against_optax(logits, *rest, blank_id=0, tolerance=2e-5):
     losses, gradient = losses_and_gradient(logits, *rest, blank_id=blank_id)
-    with jax.enable_x64():
-        floats = [np.maximum(wide(logits), -1e7), wide(rest[0]), rest[1], wide(rest[2])]
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        floats = [np.maximum(wide(logits), -1e7), wide(rest[0]), np.asarray(rest[1]), wide(rest[2])]
         expected = losses_and_gradient(
             *floats, f=optax.ctc_loss, blank_id=blank_id, log_epsilon=-1e9
         )
@@ -45,7 +44,7 @@ def uniform(frames, label, valid_frames=None, **options):
     return losses[0], gradient[0]
 
 
-@on_both
+@skip_auto
 def test_known_values(implementation):
     loss, gradient = uniform(4, [1], valid_frames=2)
     assert_close(loss, np.log(3))
@@ -55,7 +54,7 @@ def test_known_values(implementation):
     assert_close(uniform(2, [])[0], 2 * np.log(3))
 
 
-@on_both
+@skip_auto
 @pytest.mark.parametrize(
     ("length", "loss"), [(255, 176.188), (256, 178.535), (257, 180.911), (300, 329.584)]
 )
@@ -63,7 +62,7 @@ def test_labels_around_cudnns_two_algorithms(length, loss, implementation):
     assert_close(uniform(300, np.arange(length) % 2 + 1)[0], loss)
 
 
-@on_both
+@skip_auto
 @pytest.mark.parametrize("impossible_loss", [1e5, 0.0, np.inf])
 def test_no_alignment_fits(impossible_loss, implementation):
     loss, gradient = uniform(2, [1, 1], impossible_loss=impossible_loss)
@@ -71,7 +70,7 @@ def test_no_alignment_fits(impossible_loss, implementation):
     assert not gradient.any()
 
 
-@on_both
+@skip_auto
 def test_wrong_labels_and_lengths_spoil_only_their_rows(implementation):
     logits = normal((9, 6, 4))
     labels = np.array([[1, 2, 3]] * 9)
@@ -95,7 +94,7 @@ def test_wrong_labels_and_lengths_spoil_only_their_rows(implementation):
     assert not np.delete(gradient, good, 0).any()
 
 
-@on_both
+@skip_auto
 def test_padded_frames_lie_anywhere_and_hold_anything(implementation):
     logits, gaps = (
         normal((3, 7, 4)),
@@ -109,7 +108,7 @@ def test_padded_frames_lie_anywhere_and_hold_anything(implementation):
     assert not spoilt[1][gaps].any()
 
 
-@on_both
+@skip_auto
 def test_a_nan_logit_shows_in_its_row(implementation):
     logits = normal((3, 4, 5))
     logits[0, 1, 1] = logits[1, 2, 4] = np.nan  # A class in the label, and one that is not.
@@ -132,7 +131,7 @@ def test_confident_logits(scale, length, cudnn):
     )
 
 
-@on_both
+@skip_auto
 def test_masked_classes_and_certain_labels(implementation):
     logits = np.where(np.eye(3)[[[1, 0, 2], [1, 1, 1], [1, 0, 2]]], np.float32(0), -np.inf).astype(
         "f"
@@ -171,7 +170,7 @@ def test_16_bit_logits_give_a_float32_loss(dtype, cudnn):
     check_against_optax(normal((2, 9, 4), dtype), *rest, tolerance=4e-3)
 
 
-@on_both
+@skip_auto
 def test_empty_axes(implementation):
     for batch, frames, expected in [(0, 3, []), (2, 0, [1e5, 0])]:
         rest = np.zeros((batch, frames)), np.ones((batch, 1), int), np.arange(batch)[:, None]

@@ -52,7 +52,7 @@ def test_any_axes(op, shape, dtype, data):
 @pytest.mark.parametrize("op", ["mean", "abs_max"])
 @given(st.integers(1, 3), st.integers(100, 20_000), st.sampled_from([1, 3, 8, 24]), dtypes)
 def test_long_axes(op, batch, length, bands, dtype):
-    x = normal((batch, length, bands), dtype)
+    x = -np.abs(normal((batch, length, bands), dtype))  # A mean near zero has no digits to check.
     assert_close(jax.jit(partial(jco.reduce, op=op, axis=1))(x), REDUCTIONS[op](wide(x), 1))
 
 

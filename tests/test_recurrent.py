@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import sequence_oracles as oracles
-from harness import TOLERANCES, assert_close, lower_for_cuda, normal, targets, wide
+from harness import TOLERANCES, assert_close, lower_for_cuda, normal, skip_auto, targets, wide
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sequence_rows import run
@@ -17,7 +17,6 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops.ops import recurrent_route
 
 KINDS = ["lstm", "gru", "tanh", "relu"]
-on_both = pytest.mark.parametrize("implementation", ["xla", "cudnn"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -44,27 +43,29 @@ def problem(kind, batch, steps, features=4, hidden=5, dtype="float32", **sizes):
     )
 
 
-@partial(jax.jit, static_argnames=["kind", "implementation"])
+@partial(jax.jit, static_argnames=["kind", "implementation", "precision"])
 def results_and_gradients(kind, inputs, **options):
     results, pullback = jax.vjp(partial(run, kind, **options), *inputs)
     return results, pullback(tuple(jnp.asarray(normal(y.shape, y.dtype, 3)) for y in results))
 
 
-def check_against_the_oracle_and_the_scan(kind, inputs, lengths):
-    actual = results_and_gradients(kind, inputs, lengths=lengths)
-    tolerance = 4 * TOLERANCES[inputs[0].dtype.name]
-    clamped = np.clip(
-        np.full(len(inputs[0]), 10**6) if lengths is None else lengths, 0, inputs[0].shape[1]
-    )
-    assert_close(
-        actual[0], oracles.recurrent(kind, *jax.tree.map(wide, inputs), clamped), tolerance
-    )
-    widened = jax.tree.map(lambda x: x.astype("float32"), inputs)
-    expected = results_and_gradients(kind, widened, lengths=lengths, implementation="xla")
-    assert_close(jax.tree.leaves(actual[1]), jax.tree.leaves(expected[1]), tolerance)
+def check_against_the_oracle_and_the_scan(kind, inputs, lengths, precision="highest", repeats=1):
+    x = inputs[0]
+    # TF32 has the digits of float16.
+    tolerance = 4 * TOLERANCES[x.dtype.name if precision == "highest" else "float16"]
+    values = oracles.recurrent(kind, *jax.tree.map(wide, inputs), np.clip(lengths, 0, x.shape[1]))
+    with jax.default_device(jax.devices("cpu")[0]):
+        widened = jax.tree.map(lambda x: x.astype("float32"), inputs)
+        _, gradients = results_and_gradients(kind, widened, lengths=lengths, implementation="xla")
+    f = partial(results_and_gradients, kind, lengths=lengths, precision=precision)
+    for _ in range(repeats - 1):  # Later calls are replayed.
+        jax.block_until_ready(f(jax.tree.map(np.negative, inputs)))
+    actual = f(inputs)
+    assert_close(actual[0], values, tolerance)
+    assert_close(jax.tree.leaves(actual[1]), jax.tree.leaves(gradients), tolerance)
 
 
-@on_both
+@skip_auto
 @pytest.mark.parametrize("kind", KINDS)
 def test_empty_rows_pass_their_state_through(kind, implementation):
     inputs = _, _, h, c = problem(kind, 2, 3)
@@ -81,7 +82,7 @@ def test_empty_rows_pass_their_state_through(kind, implementation):
     assert not any(w.any() for w in jax.tree.leaves(dw))
 
 
-@on_both
+@skip_auto
 @pytest.mark.parametrize("kind", ["lstm", "relu"])
 def test_padding_holds_anything(kind, implementation):
     """These weights would drive a relu to infinity in the padding."""
@@ -107,19 +108,27 @@ def test_any_sizes_and_lengths(kind, sizes, bidirectional, data):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(
-    ("kind", "hidden"), [("lstm", 128), ("gru", 96), ("lstm", 256), ("gru", 136)]
+    ("kind", "hidden", "steps", "dtype", "precision"),
+    [
+        ("lstm", 128, 12, "float32", "high"),
+        ("lstm", 128, 12, "float16", "highest"),
+        ("lstm", 256, 12, "bfloat16", "highest"),
+        ("lstm", 256, 12, "float32", "highest"),
+        ("gru", 96, 12, "float32", "high"),
+        ("gru", 136, 12, "bfloat16", "highest"),
+        ("tanh", 32, 12, "float32", "high"),
+        ("lstm", 16, 600, "float32", "high"),
+    ],
 )
-def test_sizes_that_reach_the_fast_kernels(kind, hidden, dtype, cudnn):
-    inputs = problem(kind, 8, 12, 64, hidden, dtype, bidirectional=True)
-    for _ in range(4):  # Later calls are replayed.
-        check_against_the_oracle_and_the_scan(kind, inputs, np.arange(8) * 2)
+def test_the_fast_kernels_when_replayed(kind, hidden, steps, dtype, precision, cudnn):
+    inputs = problem(kind, 8, steps, 64, hidden, dtype, bidirectional=True)
+    check_against_the_oracle_and_the_scan(kind, inputs, np.arange(8) * steps // 6, precision, 8)
 
 
 @pytest.mark.parametrize("steps", [12, 11])
 def test_long_sequences_run_in_chunks(steps, cudnn, monkeypatch):
-    monkeypatch.setattr(recurrent_route, "_PERSISTENT_STEPS", 4)
+    monkeypatch.setattr(recurrent_route, "_STEPS", 4)
     check_against_the_oracle_and_the_scan("lstm", problem("lstm", 3, steps), np.array([12, 5, 0]))
 
 
@@ -131,7 +140,7 @@ def test_past_cudnns_limits(batch, steps, cudnn):
     assert_close(f(*inputs), f(*inputs, implementation="xla"), 4e-5)
 
 
-@on_both
+@skip_auto
 def test_no_steps_or_no_rows(implementation):
     for batch, steps in [(2, 0), (0, 3)]:
         inputs = problem("lstm", batch, steps, bidirectional=True)
@@ -140,6 +149,7 @@ def test_no_steps_or_no_rows(implementation):
         assert_close(last, inputs[2:])
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_a_reset_starts_a_fresh_run(kind):
     inputs = x, weights, h, c = problem(kind, 2, 6, 3, num_layers=2)
@@ -264,6 +274,7 @@ def test_auto_passes_cudnns_limits_to_the_reference():
     assert not targets(lower_for_cuda(jax.grad(lambda x: jco.lstm(x, weights)[0].sum()), x))
 
 
+@pytest.mark.cpu
 def test_init_rnn():
     weights = jco.init_rnn(
         jax.random.key(0),

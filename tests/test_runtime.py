@@ -1,6 +1,7 @@
 """The handler on a GPU: threads, CUDA graphs, caches, failures and very large arrays."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,6 +15,8 @@ from rows import BY_NAME, join
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import native, program
 from jax_cudnn_ops.core.program import Step, View
+from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.graph import Graph
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cudnn")]
 
@@ -109,6 +112,33 @@ def test_options_leave_a_plan(options):
     assert len({mean.tobytes() for mean in means}) == 1
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((64, 784, 256), 1),
+        ((50_021, 200), 0),
+        ((16, 600_011), 1),
+        ((8192, 1100), 1),
+        ((70_000, 16, 8), 1),
+    ],
+    ids=str,
+)
+def test_large_sums_never_use_tf32(shape, axis):
+    """These sizes may take a product with ones. TF32 would be off by 2e-4."""
+    x = normal(shape)
+    f = jax.jit(partial(jco.reduce, op="mean", axis=axis), compiler_options=CAPTURE_EVERYTHING)
+    assert_close(f(x), x.mean(axis, np.float64))
+
+
+def test_a_plan_in_tf32_is_refused():
+    """With no workspace, cuDNN has only tensor-core plans."""
+    graph = Graph(View.packed(0, (1, 64, 64)), View.packed(1, (1, 64, 64)))
+    product, result = graph.inputs[0] @ graph.inputs[1], View.packed(2, (1, 64, 64))
+    buffers = [(np.dtype("float32"), 4096)] * 3 + [(np.dtype("uint8"), 0)]
+    steps = graph.store(product, result, Options(), exact=True)
+    assert "TF32" in native.refusal(program.encode(steps, buffers, 1))
+
+
 def test_a_cudnn_failure_is_an_exception_and_the_process_goes_on():
     mismatched = Step("transform", [View.packed(0, (1, 1, 2, 4)), View.packed(1, (1, 1, 4, 2))])
     buffers = [(np.dtype("float32"), 8)] * 2 + [(np.dtype("uint8"), 0)]
@@ -182,5 +212,5 @@ def test_compiles_for_four_gpus_without_gathering(tmp_path):
             text = jax.jit(jax.value_and_grad(loss)).lower(bias, x).compile().as_text()
             print("jax_cudnn_ops_cudnn" in text, "all-reduce" in text, "all-gather" in text)
     """
-    flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
+    flags = f"--xla_gpu_shard_autotuning=false {os.environ['XLA_FLAGS']}"
     assert run_python(code, tmp_path, XLA_FLAGS=flags).splitlines() == ["True True False"] * 2

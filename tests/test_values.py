@@ -43,7 +43,7 @@ def test_in_groups(row, cudnn, monkeypatch):
     check_row(row, "bfloat16")
 
 
-@every_row
+@pytest.mark.parametrize("row", [row for row in ROWS if row.second_order], ids=str)
 def test_derivatives_to_second_order(row, cudnn):
     with jax.enable_x64(), jco.options(implementation="cudnn" if row.float64 else "auto"):
         check_grads(jax.jit(row.call), row.inputs("float64"), order=2, eps=1e-6)

@@ -14,13 +14,6 @@ CUcontext PrimaryContext(int ordinal) {
   return context;
 }
 
-CUstream CreateStream(CUcontext context) {
-  const ContextScope scope(context);
-  CUstream stream;
-  JCO_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  return stream;
-}
-
 }  // namespace
 
 ContextScope::ContextScope(CUcontext context) { JCO_DRIVER(cuCtxPushCurrent, context); }
@@ -32,6 +25,9 @@ ContextScope::~ContextScope() {
 
 Handle::Handle(CUcontext context) {
   const ContextScope scope(context);
+  CUstream stream;
+  JCO_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  stream_.reset(stream);
   cudnnHandle_t handle;
   JCO_CUDNN(cudnnCreate, &handle);
   handle_.reset(handle);
@@ -41,12 +37,12 @@ void Handle::Deleter::operator()(cudnnHandle_t handle) const {
   Warn(JCO_CUDNN_SYMBOL(cudnnDestroy)(handle), "cudnnDestroy");
 }
 
+void Handle::Deleter::operator()(CUstream stream) const {
+  Warn(JCO_DRIVER_SYMBOL(cuStreamDestroy)(stream), "cuStreamDestroy");
+}
+
 Device::Device(int ordinal)
-    : ordinal(ordinal),
-      context(PrimaryContext(ordinal)),
-      planning(context),
-      launching(context),
-      recording_stream(CreateStream(context)) {}
+    : ordinal(ordinal), context(PrimaryContext(ordinal)), planning(context), launching(context) {}
 
 Device& Device::Get(int ordinal) {
   // Never destroyed: at exit, CUDA may have shut down first.

@@ -33,13 +33,17 @@ class Handle {
 
   explicit Handle(CUcontext context);
   Lease Acquire() { return Lease(mutex_, handle_.get()); }
+  // A stream that only the holder of the lease uses.
+  CUstream own_stream() const { return stream_.get(); }
 
  private:
   struct Deleter {
     void operator()(cudnnHandle_t handle) const;
+    void operator()(CUstream stream) const;
   };
 
   std::mutex mutex_;
+  std::unique_ptr<CUstream_st, Deleter> stream_;
   std::unique_ptr<cudnnContext, Deleter> handle_;
 };
 
@@ -53,8 +57,6 @@ class Device {
   // Two handles, so that a second spent building a plan does not hold up other threads' launches.
   Handle planning;
   Handle launching;
-  // For whoever holds `launching`. Recording on XLA's stream would catch other threads' work.
-  const CUstream recording_stream;
 
  private:
   explicit Device(int ordinal);

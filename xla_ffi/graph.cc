@@ -1,6 +1,7 @@
 // cuDNN's graph API. The only file that includes cudnn-frontend, which is slow to compile.
 #include <cudnn_frontend.h>
 
+#include "exactness.h"
 #include "plan.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
@@ -51,16 +52,6 @@ Value AddMatmul(fe::graph::Graph& graph, const Json& node, const std::vector<Val
   return graph.matmul(inputs[0], inputs[1], fe::graph::Matmul_attributes());
 }
 
-// Without padding, and with strides and dilations of 1.
-Value AddConvolution(fe::graph::Graph& graph, const Json& node, const std::vector<Value>& inputs) {
-  AllowFields(node, {"op", "inputs"});
-  Require(inputs.size() == 2, "a convolution takes images and a filter");
-  return graph.conv_fprop(
-      inputs[0], inputs[1],
-      fe::graph::Conv_fprop_attributes().set_padding({0, 0}).set_stride({1, 1}).set_dilation(
-          {1, 1}));
-}
-
 Value AddConstant(fe::graph::Graph& graph, const Json& node, const std::vector<Value>&) {
   AllowFields(node, {"op", "inputs", "value"});
   return graph.tensor(
@@ -89,7 +80,7 @@ void AddNodes(fe::graph::Graph& graph, const Json& parameters, const Views& view
       inputs.push_back(values[Integer(index, 0, values.size() - 1)]);
     }
     const auto add = Choose<decltype(&AddMatmul)>(node.at("op"), {{"constant", AddConstant},
-                                                                  {"convolution", AddConvolution},
+
                                                                   {"matmul", AddMatmul},
                                                                   {"pointwise", AddPointwise}});
     values.push_back(add(graph, node, inputs));
@@ -104,7 +95,7 @@ void AddNodes(fe::graph::Graph& graph, const Json& parameters, const Views& view
 class GraphPlan : public Plan {
  public:
   explicit GraphPlan(const PlanRequest& request) {
-    AllowFields(request.parameters, {"nodes", "outputs", "exclude"});
+    AllowFields(request.parameters, {"nodes", "outputs", "exclude", "exact"});
     graph_.set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     AddNodes(graph_, request.parameters, request.tensors);
@@ -136,7 +127,10 @@ class GraphPlan : public Plan {
 
 std::unique_ptr<Plan> PlanGraph(const PlanRequest& request) {
   [[maybe_unused]] static void* const library = fe::cudnn_dlhandle = CudnnLibrary();
-  return std::make_unique<GraphPlan>(request);
+  NvrtcLibrary();  // cuDNN compiles most plans with it.
+  auto plan = std::make_unique<GraphPlan>(request);
+  if (request.parameters.value("exact", false)) RequireExactProducts(*plan, request);
+  return plan;
 }
 
 }  // namespace jax_cudnn_ops

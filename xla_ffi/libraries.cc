@@ -18,6 +18,11 @@ void* Open(const char* name) {
   return loaded ? loaded : dlopen(name, RTLD_NOW);
 }
 
+std::string PathOf(void* symbol) {
+  Dl_info info;
+  return dladdr(symbol, &info) ? info.dli_fname : "";
+}
+
 void* OpenCudnn() {
   void* library = Open("libcudnn.so.9");
   if (!library) {
@@ -47,6 +52,16 @@ void* OpenNvrtc() {
   if (!library) {
     throw std::runtime_error(std::string("NVRTC was not found (") + dlerror() +
                              "). Run: pip install --upgrade 'jax[cuda" + cuda + "]'.");
+  }
+  // NVRTC 13.0 does not look for its second library in its own folder. If that is not there
+  // either, compiling says so.
+  void* version = FindSymbol(library, "nvrtcVersion");
+  int major, minor;
+  if (reinterpret_cast<decltype(&nvrtcVersion)>(version)(&major, &minor) == NVRTC_SUCCESS) {
+    const std::string path = PathOf(version);
+    const std::string name =
+        "libnvrtc-builtins.so." + std::to_string(major) + "." + std::to_string(minor);
+    Open((path.substr(0, path.rfind('/') + 1) + name).c_str());
   }
   return library;
 }
@@ -83,10 +98,7 @@ void* FindSymbol(void* library, const char* name) {
   return symbol;
 }
 
-std::string CudnnPath() {
-  Dl_info info;
-  return dladdr(FindSymbol(CudnnLibrary(), "cudnnGetVersion"), &info) ? info.dli_fname : "";
-}
+std::string CudnnPath() { return PathOf(FindSymbol(CudnnLibrary(), "cudnnGetVersion")); }
 
 void Check(cudnnStatus_t status, const char* call) {
   if (status == CUDNN_STATUS_SUCCESS) return;

@@ -51,6 +51,7 @@ void PlanRequest::NeedWorkspace(size_t bytes) const {
 
 Planner* FindPlanner(const Json& routine) {
   return Choose<Planner*>(routine, {{"activation", PlanActivation},
+                                    {"carry", PlanCarry},
                                     {"ctc", PlanCtc},
                                     {"graph", PlanGraph},
                                     {"kernel", PlanKernel},
@@ -73,7 +74,7 @@ std::shared_ptr<const Plan> GetPlan(Device& device, const Json& description,
   if (auto plan = cache.Find(key)) return plan;  // Built by the thread that we waited for.
   const std::shared_ptr<const Plan> plan = FindPlanner(description.at("routine"))(
       {description.at("parameters"), ParseViews(description.at("tensors")), workspace_bytes,
-       handle.get()});
+       handle.get(), device.planning.own_stream()});
   ++plans_built;
   cache.Insert(key, plan);
   return plan;

@@ -30,6 +30,7 @@ struct PlanRequest {
   const Views& tensors;
   size_t workspace_bytes;
   cudnnHandle_t handle;
+  CUstream stream;
 
   // Throws unless the call has this much workspace.
   void NeedWorkspace(size_t bytes) const;
@@ -38,7 +39,7 @@ struct PlanRequest {
 using Planner = std::unique_ptr<Plan>(const PlanRequest&);
 
 Planner PlanCtc, PlanGraph, PlanKernel, PlanRnn;
-Planner PlanActivation, PlanOpTensor, PlanReduce, PlanTransform, PlanZero;
+Planner PlanActivation, PlanCarry, PlanOpTensor, PlanReduce, PlanTransform, PlanZero;
 
 Planner* FindPlanner(const Json& routine);
 

@@ -100,6 +100,13 @@ void Program::Run(Device& device, CUstream stream, const std::vector<Buffer>& bu
   for (int64_t group = 0; group < buffers[0].groups; ++group) {
     RunGroup(plans, handle.get(), stream, buffers, group);
   }
+  // Setting a stream records the handle's event on it. Left in a capture that this thread is about
+  // to end, the event would crash the driver when another thread next sets a stream.
+  CUstreamCaptureStatus capture;
+  JCO_DRIVER(cuStreamIsCapturing, stream, &capture);
+  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    JCO_CUDNN(cudnnSetStream, handle.get(), device.launching.own_stream());
+  }
 }
 
 void Program::RunReplayed(Device& device, CUstream stream, const std::vector<Buffer>& buffers) {

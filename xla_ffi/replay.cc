@@ -65,7 +65,7 @@ void Replay::Run(const Device& device, CUstream stream, std::vector<void*> addre
     return;
   }
   recent_.splice(recent_.begin(), recent_, entry);
-  if (!entry->graph) entry->graph = Record(device.recording_stream, groups, enqueue);
+  if (!entry->graph) entry->graph = Record(device.launching.own_stream(), groups, enqueue);
   JCO_DRIVER(cuGraphLaunch, entry->graph.get(), stream);
   ++replays;
 }

@@ -158,7 +158,34 @@ class ZeroPlan : public Plan {
   size_t rows_, row_bytes_, pitch_bytes_;
 };
 
+// Tensors: an operand, and the result that is aliased to it. XLA drops the alias when it fuses the
+// call with a slice, as it does in a loop.
+class CarryPlan : public Plan {
+ public:
+  explicit CarryPlan(const PlanRequest& request) {
+    AllowFields(request.parameters, {});
+    Require(request.tensors.size() == 2, "the routine takes two tensors");
+    const View& source = request.tensors[0];
+    request.tensors[1].RequireVector(source.type.cudnn, source.Span());
+    bytes_ = source.Span() * source.type.bytes;
+  }
+
+  void Run(const Launch& launch) const override {
+    const auto source = reinterpret_cast<CUdeviceptr>(launch.tensors[0]);
+    const auto destination = reinterpret_cast<CUdeviceptr>(launch.tensors[1]);
+    if (source != destination)
+      JCO_DRIVER(cuMemcpyDtoDAsync, destination, source, bytes_, launch.stream);
+  }
+
+ private:
+  size_t bytes_;
+};
+
 }  // namespace
+
+std::unique_ptr<Plan> PlanCarry(const PlanRequest& request) {
+  return std::make_unique<CarryPlan>(request);
+}
 
 std::unique_ptr<Plan> PlanActivation(const PlanRequest& request) {
   return std::make_unique<ActivationPlan>(request, request.parameters.at("backward").get<bool>());

@@ -4,7 +4,7 @@ Every buffer is `(groups, elements)`, and the handler runs the program once for 
 adds groups, and XLA may divide them among devices.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
 from jax_cudnn_ops.core import native, program
 from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.program import Step
+from jax_cudnn_ops.core.program import Step, View
 
 ALIGNMENT = 256
 """Scratch space that is a multiple of this many bytes stays aligned in every group."""
@@ -46,11 +46,15 @@ def run_many(
     aliases: tuple[tuple[int, int], ...] = (),
 ) -> list[Array]:
     """`run` with several results. An alias `(i, j)` makes result `j` start as operand `i`."""
+    carries = [
+        Step("carry", [View.packed(buffer, [results[j].size]) for buffer in (i, len(operands) + j)])
+        for i, j in aliases
+    ]
     # The workspace is a result so that XLA's allocator owns it.
     buffers = [*((y.dtype, y.size) for y in results), (np.dtype(np.uint8), workspace_bytes)]
     flat = custom_call_p.bind(
         *(x.reshape(1, -1) for x in operands),
-        steps=tuple(steps),
+        steps=(*carries, *steps),
         results=tuple(buffers),
         aliases=aliases,
     )
@@ -76,6 +80,13 @@ def ask_cudnn(route: ClosedJaxpr) -> None:
             avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
             if refusal := native.refusal(encode(eqn.params["steps"], avals)):
                 raise UnsupportedError(f"cuDNN has no plan for this case ({refusal.strip()})")
+
+
+def follow(route: Callable[..., Any], *operands: Array) -> Any:
+    """`route(*operands)`, or `UnsupportedError` before any of it is traced into the caller."""
+    traced, results = jax.make_jaxpr(route, return_shape=True)(*operands)
+    ask_cudnn(traced)
+    return jax.tree.unflatten(jax.tree.structure(results), jaxpr_as_fun(traced)(*operands))
 
 
 def encode(steps: Sequence[Step], avals: Sequence[Any]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
@@ -156,15 +156,12 @@ class Op:
 
         def route_or_reference(*operands: Array) -> Any:
             try:
-                route = jax.make_jaxpr(functools.partial(self.follow_route, context, **params))(
-                    *operands
-                )
-                custom_call.ask_cudnn(route)
+                route = functools.partial(self.follow_route, context, **params)
+                return custom_call.follow(route, *operands)
             except UnsupportedError as limit:
                 if options.implementation == "cudnn":
                     raise unsupported(self.name, str(limit)) from None
                 return self.reference(*operands, **params)
-            return self._as_returned(jaxpr_as_fun(route)(*operands))
 
         compute: Rule = route_or_reference
         # Routes reshape freely, which types on an Explicit mesh do not allow.

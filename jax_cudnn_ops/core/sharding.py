@@ -122,5 +122,6 @@ def _count_groups(rows: int, shards: int, most_rows: int) -> int:
         if rows % groups == 0:
             return groups
     raise UnsupportedError(
-        f"cuDNN takes {most_rows} such rows at once, and {rows} do not divide into equal parts"
+        f"cuDNN takes under 2^31 elements at once, or {most_rows} of these rows, "
+        f"and {rows} rows do not divide into such parts"
     )

@@ -9,8 +9,6 @@ from jax_cudnn_ops.core.program import Step, View
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.graph import grid
 
-_INEXACT = ["TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD"]
-
 
 class Graph:
     """Nodes over input views."""
@@ -28,12 +26,16 @@ class Graph:
     def store(
         self, value: "Value", view: View, options: Options, *, exact: bool = False
     ) -> list[Step]:
-        """The steps that write `value` to `view`. If `exact`, products keep all of float32."""
+        """The steps that write `value` to `view`. If `exact`, a plan in TF32 is refused."""
         if value.index < len(self._views):
             value = value.apply("IDENTITY")
         notes = ["NONDETERMINISTIC"] if options.deterministic else []
-        notes += _INEXACT if exact else []
-        parameters = {"nodes": self._nodes, "outputs": [value.index], "exclude": notes}
+        parameters = {
+            "nodes": self._nodes,
+            "outputs": [value.index],
+            "exclude": notes,
+            "exact": exact,
+        }
         is_pointwise = all(node["op"] in ("constant", "pointwise") for node in self._nodes)
         arrange = grid.pointwise if is_pointwise else grid.batches
         return [Step("graph", views, parameters) for views in arrange([*self._views, view])]

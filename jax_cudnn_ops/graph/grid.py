@@ -42,25 +42,32 @@ def _fold_long_rows(views: Views) -> list[Views]:
     return [matrices, [v.narrow(2, run - end, end) for v in views]] if end else [matrices]
 
 
-def _stack_slabs(views: Views) -> Views:
-    """Makes a tall matrix a batch of short ones.
+def slab_height(rows: int, run: int) -> int:
+    """The rows to each matrix, if a tall one is to become a batch of short ones.
 
     Blocks run down one column of tiles before the next. In a tall matrix that scatters the
     accesses, which costs a tenth of the memory bandwidth.
     """
-    batch, rows, run = views[-1].dims
-    if batch > 1 or run <= _WIDEST_TILE or rows * run <= 4 * _SLAB:
-        return views
+    if run <= _WIDEST_TILE or rows * run <= 4 * _SLAB:
+        return rows
     heights = range(_TILE_ROWS, _SLAB // run + 1, _TILE_ROWS)
-    height = max((h for h in heights if rows % h == 0), default=rows)
+    return max((height for height in heights if rows % height == 0), default=rows)
 
-    def stack(view: View) -> View:
-        tall = view.dims[1] == rows
-        dims = (rows // height, height if tall else 1, view.dims[2])
-        strides = (height * view.strides[1] if tall else 0, *view.strides[1:])
-        return View(view.buffer, dims, strides, view.offset)
 
-    return views if height == rows else [stack(view) for view in views]
+def _stack_slabs(views: Views) -> Views:
+    batch, rows, run = dims = views[-1].dims
+    height = slab_height(rows, run)
+    if batch > 1 or height == rows or any(view.dims != dims for view in views):
+        return views
+    return [
+        View(
+            v.buffer,
+            (rows // height, height, run),
+            (height * v.strides[1], *v.strides[1:]),
+            v.offset,
+        )
+        for v in views
+    ]
 
 
 def _cut(views: Views, axis: int, limit: int) -> list[Views]:

@@ -1,5 +1,5 @@
-// CTC in log space, for the rows that cuDNN's float32 probabilities cannot hold. One block takes
-// one row, and returns at once unless the row is marked.
+// CTC in log space, for the rows that cuDNN gets wrong. One block takes one row, and returns at
+// once unless the row is marked.
 // Constants: kFrames, kSymbols, kLabels.
 
 constexpr int kStates = 2 * kLabels + 1;

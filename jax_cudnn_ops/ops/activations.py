@@ -65,6 +65,8 @@ def activation(
     dtype = function.result_dtype(x.dtype)
 
     def objection() -> str | None:
+        if kind in ("elu", "tanh"):
+            return f"an accurate {kind} takes cuDNN longer than XLA"
         return function.limit() or elementwise.objection([x], dtype)
 
     compute = functools.partial(function.apply, [x], dtype)

@@ -93,8 +93,13 @@ def _invert(places: Array, size: int) -> Array:
 
 def _pick(x: Array, frames: Array, columns: Array, fill: float) -> Array:
     """`x[b, frames[b, i], columns[b, j]]`, and `fill` past the end of either axis."""
-    places = x.at[jnp.arange(len(x))[:, None, None], frames[:, :, None], columns[:, None, :]]
-    return places.get(mode="fill", fill_value=fill)
+
+    def row(x: Array, frames: Array, columns: Array) -> Array:
+        # One index for both axes would be written out, at three times the size of the result.
+        take = functools.partial(jnp.take, mode="fill", fill_value=fill)
+        return take(take(x, frames, 0), columns, 1)
+
+    return jax.vmap(row)(x, frames, columns)
 
 
 def _align(
@@ -104,17 +109,19 @@ def _align(
     label_counts = jnp.sum(symbols > 0, 1, dtype=jnp.int32)
     # cuDNN gets an empty label wrong. Such a row has one symbol, so both results are zero.
     is_empty = label_counts == 0
-    is_extreme = jnp.any(is_read & ~(log_probs >= _SMALLEST_LOG_PROB), (1, 2)) & ~is_empty
     padded = jnp.pad(log_probs, [(0, 0), (0, 0), (0, max(0, 2 - log_probs.shape[2]))])
-    results = _cudnn(
+    losses, gradient = _cudnn(
         jnp.where(padded >= _SMALLEST_LOG_PROB, padded, _SMALLEST_LOG_PROB),
         jnp.maximum(symbols, 1),
         jnp.maximum(label_counts, 1),
         jnp.maximum(frame_counts, 1),
     )
-    losses, gradient = _redo(
-        [is_extreme.astype(jnp.uint8), padded, symbols, label_counts, frame_counts], results
-    )
+    is_extreme = jnp.any(is_read & ~(log_probs >= _SMALLEST_LOG_PROB), (1, 2))
+    # A frame's gradient sums to zero, unless cuDNN has lost a state, as it can for long labels.
+    drift = jnp.max(jnp.abs(gradient.sum(2)), 1, where=is_read[..., 0], initial=0)
+    is_wrong = (is_extreme | ~(drift <= 1e-4 + 5e-6 * losses)) & ~is_empty
+    inputs = [is_wrong.astype(jnp.uint8), padded, symbols, label_counts, frame_counts]
+    losses, gradient = _redo(inputs, [losses, gradient])
     gradient = jnp.where(is_empty[:, None, None], 0, gradient[..., : log_probs.shape[2]])
     return jnp.where(is_empty, 0, losses), gradient
 

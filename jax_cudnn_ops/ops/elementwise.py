@@ -19,8 +19,8 @@ from jax_cudnn_ops.core.dtypes import FLOAT64, FLOATS
 from jax_cudnn_ops.core.primitive import Context
 from jax_cudnn_ops.core.program import View
 from jax_cudnn_ops.core.sharding import map_groups
-from jax_cudnn_ops.graph import Graph, Value
-from jax_cudnn_ops.ops.shapes import collapse
+from jax_cudnn_ops.graph import Graph, Value, grid
+from jax_cudnn_ops.ops.shapes import can_align, collapse
 
 _TILE = 256
 _WORTH_WIDENING = 2**16  # Elements. Below it, repeating a row costs more than it saves.
@@ -41,7 +41,7 @@ def run(context: Context, formula: Formula, operands: Sequence[Array], dtype: np
     shape = operands[0].shape
 
     def kernel(*slices: Array) -> Array:
-        tiled = _as_three_axes(slices)
+        tiled = _stack_slabs(_as_three_axes(slices))
         if FLOAT64 in (dtype, *(x.dtype for x in tiled)):
             return formula.legacy(*(x.astype(FLOAT64) for x in tiled)).astype(dtype)
         graph = Graph(*(View.packed(index, x.shape) for index, x in enumerate(tiled)))
@@ -67,9 +67,11 @@ def objection(operands: Sequence[Array], dtype: np.dtype) -> str | None:
     if shape not in shapes:
         return "no operand has the result's shape, and cuDNN would need one"
     collapsed = _collapse([shape, *shapes])
-    if collapsed[0][-1] % 8:
-        return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
     full = collapsed[0]
+    if not can_align(*(1, *full)[-2:]):
+        return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
+    if len(full) > 1 and any(shape[-1] == 1 < math.prod(shape) for shape in collapsed):
+        return "the gradient sums along the last axes, where cuDNN is slower than XLA"
     if len(full) > 1 and _choose_split(collapsed)[1].count(full) > collapsed.count(full):
         return "cuDNN would need this broadcast written out in full"
     return None
@@ -121,5 +123,18 @@ def _widen(operands: Sequence[Array]) -> list[Array]:
     join = max(divisors, key=lambda k: math.gcd(k * width, _TILE), default=1)
     return [
         x.reshape(batch, rows // join, -1) if x.shape[1] == rows else jnp.tile(x, join)
+        for x in operands
+    ]
+
+
+def _stack_slabs(operands: list[Array]) -> list[Array]:
+    """A shared row is written out for each slab, since cuDNN ignores its batch stride."""
+    batch, rows, width = operands[0].shape
+    height = grid.slab_height(rows, width)
+    if batch > 1 or height == rows:
+        return operands
+    slabs = rows // height
+    return [
+        x.reshape(slabs, height, -1) if x.shape[1] == rows else jnp.tile(x, (slabs, 1, 1))
         for x in operands
     ]

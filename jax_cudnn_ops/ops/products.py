@@ -5,23 +5,33 @@ import math
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import custom_call
+from jax_cudnn_ops.core import custom_call, native
 from jax_cudnn_ops.core.arguments import Shape
 from jax_cudnn_ops.core.dtypes import FLOAT32
 from jax_cudnn_ops.core.program import View
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.graph import Graph
 
+_BLAS_WORKSPACE = 2**25 + 256  # What cuDNN asks for, whatever the size.
 _SUMS = 16384  # Enough independent sums to fill a GPU.
 _COLUMNS = 32  # The width of a tile.
 _ROWS = 32  # Under this many addends a partial sum is not worth writing.
 
 
+def may_be_exact(options: Options, x: Array) -> bool:
+    """Whether to look for a float32 plan without TF32, which only a trial on a GPU can find."""
+    return (
+        x.size * x.dtype.itemsize >= _BLAS_WORKSPACE
+        and options.workspace_limit >= _BLAS_WORKSPACE
+        and not options.deterministic  # The trial depends on the memory that is free.
+        and native.attached_gpu() is not None
+    )
+
+
 def partial_sums(options: Options, x: Array) -> tuple[Array, int]:
     """A `stages.Kernel`."""
     fold = _choose_fold(*x.shape)
-    multiply = _convolve if x.dtype == FLOAT32 else _multiply
-    return multiply(options, x, fold), x.shape[1] - x.shape[1] % fold
+    return _multiply(options, x, fold), x.shape[1] - x.shape[1] % fold
 
 
 def needs_one_stage(dtype: np.dtype, shape: Shape) -> bool:
@@ -53,33 +63,21 @@ def _multiply(
 ) -> Array:
     outer, length, inner = x.shape
     rows, columns = length // fold, fold * inner
-    if columns == 1:
-        views = View.packed(0, (1, outer, rows)), View(1, (1, rows, 1), (rows, 1, rows))
+    exact = x.dtype == FLOAT32
+    if columns > 1:
+        # cuBLAS, which alone has exact plans, takes ones for each matrix or none.
+        ones = View.packed(1, (outer if exact else 1, 1, rows))
+        views = ones, View(0, (outer, rows, columns), (length * inner, columns, 1))
+    elif exact:
+        views = View.packed(1, (1, 1, rows)), View(0, (1, rows, outer), (x.size, 1, rows))
     else:
-        matrix = View(0, (outer, rows, columns), (length * inner, columns, 1))
-        views = View(1, (outer, 1, rows), (0, rows, 1)), matrix
+        views = View.packed(0, (1, outer, rows)), View(1, (1, rows, 1), (rows, 1, rows))
     graph = Graph(*views)
     sums = graph.inputs[0] @ graph.inputs[1]
-    result = View.packed(2, (*views[0].dims[:2], columns))
-    steps = graph.store(sums if scale == 1 else sums * scale, result, options)
-    ones = custom_call.constant(1, rows, x.dtype)
-    return custom_call.run(steps, [x, ones], ShapeDtypeStruct((outer, fold, inner), dtype))
-
-
-def _convolve(options: Options, x: Array, fold: int) -> Array:
-    """Every float32 matmul plan may use TF32. A convolution with a 1 x 1 filter need not."""
-    outer, length, inner = x.shape
-    rows, columns = length // fold, fold * inner
-    graph = Graph(
-        View(0, (outer, rows, columns, 1), (length * inner, columns, 1, 1)),
-        View.packed(1, (1, rows, 1, 1)),
-    )
-    result = View.packed(2, (outer, 1, columns, 1))
-    steps = graph.store(graph.add("convolution", graph.inputs), result, options, exact=True)
-    workspace_bytes = min(options.workspace_limit, x.size * x.dtype.itemsize // 12)
+    result = View.packed(2, (views[1].dims[0], views[0].dims[1], views[1].dims[2]))
     return custom_call.run(
-        steps,
-        [x, custom_call.constant(1, rows, x.dtype)],
-        ShapeDtypeStruct((outer, fold, inner), FLOAT32),
-        workspace_bytes=workspace_bytes - workspace_bytes % custom_call.ALIGNMENT,
+        graph.store(sums if scale == 1 else sums * scale, result, options, exact=exact),
+        [x, custom_call.constant(1, rows * (views[0].dims[0] if exact else 1), x.dtype)],
+        ShapeDtypeStruct((outer, fold, inner), dtype),
+        workspace_bytes=_BLAS_WORKSPACE if exact else 0,
     )

@@ -22,7 +22,7 @@ from jax_cudnn_ops.core.sharding import MAX_ELEMENTS
 from jax_cudnn_ops.ops.recurrent_scan import Cell, State, Weights, scan
 
 # Steps in one call. The persistent algorithm's workspace is four times its reserve.
-_STEPS, _PERSISTENT_STEPS = 2048, 256
+_STEPS, _PERSISTENT_STEPS = 2048, 200
 _PERSISTENT_SIZE, _PERSISTENT_BATCH = 128, 512
 _BLAS_WORKSPACE = 9 * 2**20
 
@@ -42,10 +42,14 @@ def layer(
     return y, tuple(jnp.where(has_run, new, old) for new, old in pairs)
 
 
-def is_persistent(cell: Cell, batch: int, hidden: int, output: int, dtype: np.dtype) -> bool:
-    """Whether to ask for the algorithm that keeps the weights on chip. It ignores bfloat16."""
+def _is_persistent(cell: Cell, batch: int, hidden: int, output: int, dtype: np.dtype) -> bool:
+    """Whether to ask for the algorithm that keeps the weights on chip.
+
+    It has no bfloat16 kernel, and its gates are good to only five or six digits.
+    """
     is_small = hidden <= _PERSISTENT_SIZE and batch <= _PERSISTENT_BATCH
-    return is_small and dtype in (FLOAT16, FLOAT32) and hidden == output and cell.clip is None
+    is_coarse = dtype == FLOAT16 or (dtype == FLOAT32 and cell.precision != lax.Precision.HIGHEST)
+    return is_small and is_coarse and hidden == output and cell.clip is None
 
 
 def _with_brake(cell: Cell, x: Array, weights: Weights, lengths: Array) -> tuple[Array, Weights]:
@@ -72,7 +76,7 @@ def _in_chunks(
     directions, steps, batch, features = x.shape
     hidden, output = state[-1].shape[2], state[0].shape[2]
     routine = _Routine(cell, is_projected=len(weights) > 4)
-    most = _PERSISTENT_STEPS if is_persistent(cell, batch, hidden, output, x.dtype) else _STEPS
+    most = _PERSISTENT_STEPS if _is_persistent(cell, batch, hidden, output, x.dtype) else _STEPS
     most = min(most, max(1, MAX_ELEMENTS // max(1, batch * _widest_row(features, hidden))))
 
     def run(state: State, x: Array) -> tuple[State, Array]:
@@ -189,7 +193,7 @@ class _Routine:
         x, state, weights = self._unpack(operands)
         (steps, batch, features), output, hidden = x.shape, state[0].shape[1], state[-1].shape[1]
         self._check_limits(x, hidden, output)
-        persistent = is_persistent(self.cell, batch, hidden, output, x.dtype)
+        persistent = _is_persistent(self.cell, batch, hidden, output, x.dtype)
         parameters = dict(
             cell=self.cell.kind,
             sizes=dict(steps=steps, batch=batch, input=features, hidden=hidden, output=output),
@@ -208,7 +212,7 @@ class _Routine:
         )
         row += steps * hidden * self.is_projected
         if persistent:
-            row = max(row, steps * max(20 * hidden, features + 15 * hidden))
+            row = max(row, steps * max(4 * (self.cell.gates + 1) * hidden, features + 15 * hidden))
         elements = batch * (row + 8 * hidden) + sum(w.size for w in weights)
 
         found = custom_call.run_many(

@@ -17,7 +17,7 @@ from jax_cudnn_ops.core.primitive import Context, Op
 from jax_cudnn_ops.core.settings import Implementation, Options
 from jax_cudnn_ops.graph import Value, extreme, where
 from jax_cudnn_ops.ops import stages
-from jax_cudnn_ops.ops.shapes import collapse, shifted
+from jax_cudnn_ops.ops.shapes import can_align, collapse, shifted
 from jax_cudnn_ops.ops.summation import total
 
 _REFERENCES: dict[str, Callable[..., Array]] = {
@@ -132,7 +132,9 @@ def _sum_objection(x: Array, axes: Sequence[int]) -> str | None:
     sizes, reduced = collapse(x.shape, [axis in axes for axis in range(x.ndim)])
     if not any(reduced):
         return "there is nothing to add"
-    if sizes[-1] % 8:
+    if reduced[-1] and any(x.shape[axis] > 1 for axis in range(1, x.ndim) if axis not in axes):
+        return "cuDNN is slower than XLA along the last axes"
+    if not can_align(1 if reduced[-1] else sizes[-2], sizes[-1]):
         return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
     return None
 

@@ -37,6 +37,11 @@ def kept(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
+def can_align(rows: int, width: int) -> bool:
+    """Whether rows are a multiple of 8 elements wide, or become so when laid side by side."""
+    return width % 8 == 0 or (width <= 64 and rows % 8 == 0)
+
+
 def shifted(axes: Sequence[int]) -> tuple[int, ...]:
     """The same axes behind a new leading one."""
     return tuple(axis + 1 for axis in axes)

@@ -1,6 +1,8 @@
 """Sum and broadcast: two linear primitives that transpose into each other."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +12,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_cudnn_ops.core import custom_call
 from jax_cudnn_ops.core.arguments import Shape
 from jax_cudnn_ops.core.dtypes import FLOAT32, accumulator
+from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.primitive import Context, Op
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.core.sharding import explicit_sharding, map_groups
@@ -60,16 +64,20 @@ def _sum_route(
             )
             sums = map_groups(kernel, [x_3d], shards=shards, elements=x.size)
             return sums.reshape(kept(x.shape, axes))
-    sums = stages.reduce_in_stages(
-        context,
-        x,
-        axes,
-        kernel=products.partial_sums,
-        legacy_mode="sum",
-        reference=_add,
-        finish=_add,
-    )
-    return _divide(sums, divisor, dtype)
+
+    def in_stages(kernel: stages.Kernel, x: Array) -> Array:
+        sums = stages.reduce_in_stages(
+            context, x, axes, kernel=kernel, legacy_mode="sum", reference=_add, finish=_add
+        )
+        return _divide(sums, divisor, dtype)
+
+    if x.dtype != FLOAT32:
+        return in_stages(products.partial_sums, x)
+    if products.may_be_exact(context.options, x):
+        with contextlib.suppress(UnsupportedError):
+            return custom_call.follow(functools.partial(in_stages, products.partial_sums), x)
+    add_slices = functools.partial(functools.reduce, operator.add)
+    return in_stages(functools.partial(stages.combine_slices, add_slices), x)
 
 
 _sum = Op("sum", _sum_reference, _sum_route)
