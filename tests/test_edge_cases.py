@@ -65,6 +65,12 @@ def test_a_reduction_sees_every_element(op, cudnn):
     assert_close(jco.reduce(x, op, 0), REDUCTIONS[op](wide(x), 0))
 
 
+def test_arg_reduce_orders_signs_and_zeros(dtype):
+    x = np.array([[-0.0, 0.0, -1], [0.0, -0.0, 1], [-2, -1, -inf], [1, inf, nan]], dtype)
+    assert jco.arg_reduce(x, "max", 1).tolist() == [0, 2, 1, 2]
+    assert jco.arg_reduce(x, "min", 1).tolist() == [2, 0, 2, 2]
+
+
 def test_ties_share_the_gradient(implementation):
     x = np.float32([1, 3, 3, -3] * 2)
     assert_close(jax.grad(jco.reduce)(x, "max"), np.array([0, 1, 1, 0] * 2) / 4)
@@ -164,6 +170,12 @@ def test_tall_arrays(dtype, cudnn):
     assert_close(jco.band_mean(x.reshape(2176, -1, 8)), wide(x).reshape(2176, -1, 8).mean(1))
     for length in (136, 49, 2):
         assert_close(jco.item_mean(x[:, :length]), wide(x[:, :length]).mean(1))
+
+
+def test_a_long_narrow_float64_sum(cudnn):
+    x = normal((2, 10_007, 3), "float64")
+    with jax.enable_x64():
+        assert_close(jco.band_mean(x), x.mean(1))
 
 
 def test_many_arrays(implementation):

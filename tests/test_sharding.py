@@ -84,6 +84,13 @@ def test_vmap_over_the_sharded_axis(kind):
 
 
 @mesh_kinds
+def test_vmap_of_an_unbatched_layer(kind):
+    row = BY_NAME["gru"]
+    f = jax.vmap(lambda x, weights, state: row.call(x[None], weights, state[None])[0], (0, None, 0))
+    check_sharded(row, f, make_mesh(kind))
+
+
+@mesh_kinds
 @pytest.mark.parametrize("implementation", ["xla", "auto", "cudnn"], indirect=True)
 @pytest.mark.parametrize(
     ("batch", "spec"), [(7, P()), (6, P("data")), (8, P(("data", "model"))), (8, P(None, "model"))]

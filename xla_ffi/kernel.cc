@@ -52,8 +52,8 @@ class KernelPlan : public Plan {
         threads_(Integer(request.parameters.at("threads"), 1, 1024)) {
     AllowFields(request.parameters, {"source", "blocks", "threads"});
     CUmodule module;
-    JCO_DRIVER(cuModuleLoadData, &module,
-               Compile(request.parameters.at("source").get<std::string>()).data());
+    binary_ = Compile(request.parameters.at("source").get<std::string>());
+    JCO_DRIVER(cuModuleLoadData, &module, binary_.data());
     module_.reset(module);
     JCO_DRIVER(cuModuleGetFunction, &function_, module, "kernel");
   }
@@ -68,6 +68,7 @@ class KernelPlan : public Plan {
 
  private:
   unsigned blocks_, threads_;
+  std::string binary_;  // Outlives the module, since debugging tools may read it late.
   std::unique_ptr<std::remove_pointer_t<CUmodule>, ModuleDeleter> module_;
   CUfunction function_;
 };

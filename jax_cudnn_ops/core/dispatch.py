@@ -80,4 +80,4 @@ def _choose(
         against = objection()
     if against:
         return ambient.using("xla"), against
-    return ambient.using("auto"), "cuDNN keeps pace with XLA on this kind of case"
+    return ambient.using("auto"), "cuDNN matches or beats XLA on this kind of case"

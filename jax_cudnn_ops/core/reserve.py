@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import ad, partial_eval
 
 from jax_cudnn_ops.core import sharding
 from jax_cudnn_ops.core.primitive import Context, Op
@@ -138,30 +138,24 @@ _infer = Op(
 )
 
 
-def _fold_into_batch(
-    axis_data: Any, operands: Arrays, axes: Axes, /, *, routine: Routine, groups: int, **params: Any
-) -> tuple[list[Array], Axes]:
+def _batch_infer(*operands: Array, routine: Routine, groups: int, options: Options) -> list[Array]:
     """With shared weights, a mapped axis is just more batch."""
-    pairs = list(zip(axes, routine.operand_axes, strict=True))
-    if all(axis is None for axis in axes) or any(
-        mapped is not None and batch is None for mapped, batch in pairs
-    ):
-        return _as_groups(axis_data, operands, axes, routine=routine, groups=groups, **params)
-    size = axis_data.size
-    folded = [
-        x if batch is None else _join(batching.bdim_at_front(x, mapped, size), batch, groups)
-        for x, (mapped, batch) in zip(operands, pairs, strict=True)
-    ]
-    results = _infer(*folded, routine=routine, groups=groups, **params)
-    unfolded = [
+    (size,) = jnp.broadcast_shapes(*(x.shape[:1] for x in operands))
+    pairs = list(zip(operands, routine.operand_axes, strict=True))
+
+    def spread(x: Array) -> Array:
+        return jnp.broadcast_to(x, (size, *x.shape[1:]))
+
+    if size == 0 or any(x.shape[0] != 1 for x, axis in pairs if axis is None):
+        return run(routine, list(map(spread, operands)), options, groups=groups + 1)
+    folded = [x[0] if axis is None else _join(spread(x), axis, groups) for x, axis in pairs]
+    results = run(routine, folded, options, groups=groups)
+    return [
         _split(y, axis, groups, size) for y, axis in zip(results, routine.result_axes, strict=True)
     ]
-    return unfolded, [0] * len(results)
 
 
-_infer.def_batch(lambda *operands, groups, **params: _infer(*operands, groups=groups + 1, **params))
-_as_groups = batching.fancy_primitive_batchers[_infer.primitive]
-batching.fancy_primitive_batchers[_infer.primitive] = _fold_into_batch
+_infer.def_batch(_batch_infer, broadcasts=True)
 
 
 @_infer.def_value_and_jvp

@@ -65,8 +65,8 @@ def activation(
     dtype = function.result_dtype(x.dtype)
 
     def objection() -> str | None:
-        if kind in ("elu", "tanh"):
-            return f"an accurate {kind} takes cuDNN longer than XLA"
+        if kind in ("elu", "tanh", "complement"):
+            return f"cuDNN is slower than XLA for {kind}"
         return function.limit() or elementwise.objection([x], dtype)
 
     compute = functools.partial(function.apply, [x], dtype)

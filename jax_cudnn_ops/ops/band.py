@@ -1,7 +1,6 @@
 """Ops on bands, which are channels."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -186,6 +185,8 @@ def _bias_hint(x: Array, bias: Array, band: int) -> str:
 def _copy_objection(operands: Sequence[Array], band: int, dtype: np.dtype) -> str | None:
     if dtype == FLOAT64:
         return "cuDNN's float64 routines are slower than XLA"
-    if any(math.prod(x.shape[band:]) % 8 for x in operands):
+    if band < operands[0].ndim - 1:
+        return "cuDNN only keeps pace with XLA along the last axis"
+    if any(x.shape[band] % 8 for x in operands):
         return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
     return None

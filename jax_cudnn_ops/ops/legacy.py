@@ -5,7 +5,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_cudnn_ops.core import custom_call
 from jax_cudnn_ops.core.program import Step, View
 
-_SLICES = 12
+_SLICES, _RESULTS = 12, 16384
 
 
 def op_tensor(mode: str, a: Array, b: Array) -> Array:
@@ -27,17 +27,21 @@ def reduce(mode: str, x: Array) -> tuple[Array, int]:
     cuDNN wants as much workspace as a tensor holds, so it gets one slice at a time.
     """
     outer, length, inner = x.shape
-    rows = max(2, length // _SLICES)
-    source, parts = (
-        View.packed(i, (1, outer, n, inner)) for i, n in enumerate([length, length // rows])
-    )
+    # It is parallel only across results, so a narrow array has its rows laid side by side.
+    fold = max(1, min(_RESULTS // (outer * inner), length // (32 * _SLICES)))
+    rows, columns = max(2, length // fold // _SLICES), fold * inner
+    slices = length // fold // rows
+    source = View(0, (1, outer, slices * rows, columns), (x.size, length * inner, columns, 1))
+    parts = View.packed(1, (1, outer, slices, columns))
     steps = [
         Step("reduce", [source.narrow(2, i * rows, rows), parts.narrow(2, i, 1)], {"mode": mode})
-        for i in range(length // rows)
+        for i in range(slices)
     ]
-    result = ShapeDtypeStruct(parts.dims[1:], x.dtype)
-    workspace_bytes = outer * rows * inner * x.dtype.itemsize
-    return custom_call.run(steps, [x], result, workspace_bytes=workspace_bytes), len(steps) * rows
+    result = ShapeDtypeStruct((outer, slices * fold, inner), x.dtype)
+    workspace_bytes = outer * rows * columns * x.dtype.itemsize
+    return custom_call.run(
+        steps, [x], result, workspace_bytes=workspace_bytes
+    ), slices * rows * fold
 
 
 def _type_of(x: Array) -> ShapeDtypeStruct:

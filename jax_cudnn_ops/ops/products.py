@@ -16,6 +16,7 @@ _BLAS_WORKSPACE = 2**25 + 256  # What cuDNN asks for, whatever the size.
 _SUMS = 16384  # Enough independent sums to fill a GPU.
 _COLUMNS = 32  # The width of a tile.
 _ROWS = 32  # Under this many addends a partial sum is not worth writing.
+_MANY_ROWS = 4096  # Longer sums leave too few blocks at work.
 
 
 def may_be_exact(options: Options, x: Array) -> bool:
@@ -48,7 +49,7 @@ def _choose_fold(outer: int, length: int, inner: int) -> int:
     """How many rows to lay side by side, so that a narrow sum has enough columns."""
     if inner == 1 and outer >= _SUMS // 4:
         return 1
-    wanted = max(1, _SUMS // (outer * inner), _COLUMNS // inner)
+    wanted = max(1, _SUMS // (outer * inner), _COLUMNS // inner, length // _MANY_ROWS)
     if wanted == 1 and inner % 8 == 0:
         return 1
     most = max(1, min(max(2 * wanted, 8), length // _ROWS))

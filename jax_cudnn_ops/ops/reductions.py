@@ -94,7 +94,7 @@ def arg_reduce(
     def compute(options: Options) -> Array:
         values = jnp.abs(x) if op == "abs_max" else x
         if options.implementation == "xla":
-            return jnp.argmin(values, axis) if op == "min" else jnp.argmax(values, axis)
+            return _first_extreme(values, axis, smallest=op == "min")
         # cuDNN's indices need not be the first of a tie, so it finds the value and XLA the place.
         best = _reduce(lax.stop_gradient(x), kind=op, axes=(axis,), options=options)
         return jnp.argmax((values == best) | jnp.isnan(values), axis)
@@ -102,6 +102,17 @@ def arg_reduce(
     return dispatch(
         "arg_reduce", compute, [x], implementation, lambda: "cuDNN would need two passes"
     )
+
+
+def _first_extreme(x: Array, axis: int, *, smallest: bool) -> Array:
+    """On a GPU `jnp.argmax` may pick any NaN, so floats are ranked as integers."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.argmin(x, axis) if smallest else jnp.argmax(x, axis)
+    x = lax.stop_gradient(-x if smallest else x).astype(accumulator(x.dtype))
+    integers = jnp.iinfo(f"int{8 * x.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(x, integers.dtype)
+    ranks = jnp.where(bits < 0, integers.min - bits, bits)
+    return jnp.argmax(jnp.where(jnp.isnan(x), integers.max, ranks), axis)
 
 
 def mean(
@@ -132,9 +143,11 @@ def _sum_objection(x: Array, axes: Sequence[int]) -> str | None:
     sizes, reduced = collapse(x.shape, [axis in axes for axis in range(x.ndim)])
     if not any(reduced):
         return "there is nothing to add"
-    if reduced[-1] and any(x.shape[axis] > 1 for axis in range(1, x.ndim) if axis not in axes):
+    is_per_item = all(x.shape[axis] == 1 or axis in axes for axis in range(1, x.ndim))
+    if reduced[-1] and (0 in axes or not is_per_item):
         return "cuDNN is slower than XLA along the last axes"
-    if not can_align(1 if reduced[-1] else sizes[-2], sizes[-1]):
+    is_narrow = not reduced[-1] and sizes[-1] < 8 and can_align(*sizes[-2:])
+    if x.shape[-1] % 8 and not is_narrow:
         return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
     return None
 
