@@ -67,7 +67,7 @@ def _loss_and_gradient(logits, labels, label_counts, frame_counts):
 
 
 def _ctc(notes, logits, joined, label_counts, frame_counts, *results, longest_label, deterministic):
-    assert longest_label <= (255 if deterministic else 2047)
+    assert 5 <= longest_label <= (255 if deterministic else 2047)
     assert logits.shape[1] <= 65_535
     starts = jnp.cumsum(label_counts) - label_counts
     labels = joined[starts[:, None] + jnp.arange(longest_label)]

@@ -124,9 +124,10 @@ def test_options_leave_a_plan(options):
     ids=str,
 )
 def test_large_sums_never_use_tf32(shape, axis):
-    """These sizes may take a product with ones. TF32 would be off by 2e-4."""
+    """These sizes take a product with ones. TF32 would be off by 2e-4."""
     x = normal(shape)
     f = jax.jit(partial(jco.reduce, op="mean", axis=axis), compiler_options=CAPTURE_EVERYTHING)
+    assert "matmul" in f.lower(x).as_text()
     assert_close(f(x), x.mean(axis, np.float64))
 
 

@@ -90,6 +90,12 @@ class Op:
         self.def_value_and_jvp(jvp)
         return rule
 
+    def def_linear(self, transpose: Rule) -> Rule:
+        """For a linear op of one operand. `transpose(cotangent, operand_type, **params)`."""
+        self.def_jvp(lambda result, operands, tangents, **params: self(*tangents, **params))
+        self.def_transpose(lambda y, operands, index, **params: transpose(y, *operands, **params))
+        return transpose
+
     def def_value_and_jvp(self, rule: Rule) -> Rule:
         """As `def_jvp`, but `rule(operands, tangents, **params)` gives the result too."""
 

@@ -22,6 +22,7 @@ NEVER = -1e30
 """Stands for the logarithm of zero, and keeps sums and their gradients finite."""
 
 _LONGEST_LABEL, _LONGEST_DETERMINISTIC_LABEL, _MOST_ROWS, _MOST_FRAMES = 2047, 255, 65_535, 65_535
+_SHORTEST_PADDING = 16  # With labels padded to under 5, cuDNN writes past its shared memory.
 _SMALLEST_LOG_PROB = -60.0  # cuDNN takes exponentials in float32, which end near -87.
 
 
@@ -45,7 +46,7 @@ def loss_and_gradient(
         functools.partial(_group, blank=blank),
         [logits, is_frame, labels],
         shards=context.shards(batch),
-        elements=batch * _workspace_floats(frames, length + 1, length),
+        elements=batch * _workspace_floats(frames, length + 1, max(length, _SHORTEST_PADDING)),
         most_rows=_MOST_ROWS,
     )
     return [jax.lax.collapse(y, 0, 2) for y in results]
@@ -133,7 +134,8 @@ def _workspace_floats(frames: int, symbols: int, length: int) -> int:
 
 
 def _cudnn(logits: Array, labels: Array, label_counts: Array, frame_counts: Array) -> list[Array]:
-    (batch, frames, symbols), length = logits.shape, labels.shape[1]
+    (batch, frames, symbols), length = logits.shape, max(labels.shape[1], _SHORTEST_PADDING)
+    labels = jnp.pad(labels, [(0, 0), (0, length - labels.shape[1])])
     offsets = jnp.arange(length)[None]
     starts = (jnp.cumsum(label_counts) - label_counts)[:, None]
     places = jnp.where(offsets < label_counts[:, None], starts + offsets, labels.size)

@@ -235,14 +235,9 @@ def _permute_route(context: Context, x: Array, *, order: tuple[int, ...]) -> Arr
 _permute = Op("permute", _permute_reference, _permute_route)
 
 
-@_permute.def_jvp
-def _permute_jvp(result: Array, operands: Any, tangents: Sequence[Array], **params: Any) -> Array:
-    return _permute(*tangents, **params)
-
-
-@_permute.def_transpose
+@_permute.def_linear
 def _permute_transpose(
-    cotangent: Array, operands: Any, index: int, *, order: tuple[int, ...], options: Options
+    cotangent: Array, x: Any, *, order: tuple[int, ...], options: Options
 ) -> Array:
     return _permute(cotangent, order=tuple(map(order.index, range(len(order)))), options=options)
 

@@ -4,21 +4,22 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import custom_call
 from jax_cudnn_ops.core.program import Step, View
+from jax_cudnn_ops.ops.shapes import type_of
 
 _SLICES, _RESULTS = 12, 16384
 
 
 def op_tensor(mode: str, a: Array, b: Array) -> Array:
     """`mode(a, b)`, where `b` broadcasts to `a`. A unary mode ignores `b`."""
-    return _call("op_tensor", [a, b], _type_of(a), mode=mode)
+    return _call("op_tensor", [a, b], type_of(a), mode=mode)
 
 
 def activation(mode: str, coef: float, x: Array) -> Array:
-    return _call("activation", [x], _type_of(x), mode=mode, coef=coef, backward=False)
+    return _call("activation", [x], type_of(x), mode=mode, coef=coef, backward=False)
 
 
 def activation_backward(mode: str, coef: float, y: Array, dy: Array, x: Array) -> Array:
-    return _call("activation", [y, dy, x], _type_of(x), mode=mode, coef=coef, backward=True)
+    return _call("activation", [y, dy, x], type_of(x), mode=mode, coef=coef, backward=True)
 
 
 def reduce(mode: str, x: Array) -> tuple[Array, int]:
@@ -39,13 +40,8 @@ def reduce(mode: str, x: Array) -> tuple[Array, int]:
     ]
     result = ShapeDtypeStruct((outer, slices * fold, inner), x.dtype)
     workspace_bytes = outer * rows * columns * x.dtype.itemsize
-    return custom_call.run(
-        steps, [x], result, workspace_bytes=workspace_bytes
-    ), slices * rows * fold
-
-
-def _type_of(x: Array) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(x.shape, x.dtype)
+    reduced = custom_call.run(steps, [x], result, workspace_bytes=workspace_bytes)
+    return reduced, slices * rows * fold
 
 
 def _call(

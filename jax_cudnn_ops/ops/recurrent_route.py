@@ -20,6 +20,7 @@ from jax_cudnn_ops.core.reserve import Arrays
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.core.sharding import MAX_ELEMENTS
 from jax_cudnn_ops.ops.recurrent_scan import Cell, State, Weights, scan
+from jax_cudnn_ops.ops.shapes import type_of
 
 # Steps in one call. The persistent algorithm's workspace is four times its reserve.
 _STEPS, _PERSISTENT_STEPS = 2048, 200
@@ -139,7 +140,7 @@ class _Routine:
         x, state, _ = self._unpack(operands)
         results = {"y": ShapeDtypeStruct((*x.shape[:2], state[0].shape[1]), x.dtype)}
         results |= {
-            f"last_{name}": _type_of(s) for name, s in zip(self.state_names, state, strict=True)
+            f"last_{name}": type_of(s) for name, s in zip(self.state_names, state, strict=True)
         }
         if training:
             results["reserve"] = ShapeDtypeStruct((self.reserve_bytes(*operands),), jnp.uint8)
@@ -160,12 +161,12 @@ class _Routine:
         inputs = self._inputs(operands) | dict(zip(seeds, cotangents, strict=True))
         inputs |= {"y": results[0], "reserve": reserve}
         # Both passes write to the reserve. As a result of the call, it is XLA's to copy if need be.
-        outputs = {"reserve": _type_of(reserve)} | {
-            f"d_{name}": _type_of(inputs[name]) for name in data
+        outputs = {"reserve": type_of(reserve)} | {
+            f"d_{name}": type_of(inputs[name]) for name in data
         }
         passes = {"data_gradient": list(inputs | outputs)}
         if max(wanted) >= len(data):
-            outputs["d_weights"] = _type_of(inputs["weights"])
+            outputs["d_weights"] = type_of(inputs["weights"])
             passes["weight_gradient"] = ["x", "h", "y", "reserve", "d_weights"]
         found = self._call(operands, passes, inputs, outputs)
         gradients = [found[f"d_{name}"] for name in data]
@@ -251,10 +252,6 @@ class _Routine:
             or row > 2**20
         ):
             raise UnsupportedError("cuDNN takes under 2^31 elements at once")
-
-
-def _type_of(x: Array) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def _packing_order(weights: Weights) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core.arguments import Shape
 
@@ -21,6 +21,10 @@ def collapse(shape: Shape, keys: Sequence[Key]) -> tuple[Shape, tuple[Key, ...]]
         for key, run in itertools.groupby(axes, key=lambda axis: axis[1])
     ]
     return tuple(size for size, _ in runs), tuple(key for _, key in runs)
+
+
+def type_of(x: Array) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def with_rank(x: Array, rank: int) -> Array:

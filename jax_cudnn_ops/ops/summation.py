@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -83,16 +82,8 @@ def _sum_route(
 _sum = Op("sum", _sum_reference, _sum_route)
 
 
-@_sum.def_jvp
-def _sum_jvp(result: Array, operands: Any, tangents: Sequence[Array], **params: Any) -> Array:
-    return _sum(*tangents, **params)
-
-
-@_sum.def_transpose
-def _sum_transpose(
-    cotangent: Array, operands: Any, index: int, *, divisor: Any, options: Options, **_: Any
-) -> Array:
-    (x,) = operands
+@_sum.def_linear
+def _sum_transpose(cotangent: Array, x: Any, *, divisor: Any, options: Options, **_: Any) -> Array:
     share = _divide(cotangent.astype(accumulator(x.dtype)), divisor, x.dtype)
     return broadcast_as(share, x, options)
 
@@ -127,16 +118,9 @@ def sum_as(x: Array, aval: Any, options: Options) -> Array:
     return summed.astype(aval.dtype)
 
 
-@_broadcast.def_jvp
-def _broadcast_jvp(result: Array, operands: Any, tangents: Sequence[Array], **params: Any) -> Array:
-    return _broadcast(*tangents, **params)
-
-
-@_broadcast.def_transpose
-def _broadcast_transpose(
-    cotangent: Array, operands: Any, index: int, *, options: Options, **_: Any
-) -> Array:
-    return sum_as(cotangent, operands[0], options)
+@_broadcast.def_linear
+def _broadcast_transpose(cotangent: Array, x: Any, *, options: Options, **_: Any) -> Array:
+    return sum_as(cotangent, x, options)
 
 
 @_broadcast.def_batch
