@@ -126,10 +126,10 @@ def test_the_fast_kernels_when_replayed(kind, hidden, steps, dtype, precision, c
     check_against_the_oracle_and_the_scan(kind, inputs, np.arange(8) * steps // 6, precision, 8)
 
 
-@pytest.mark.parametrize("steps", [12, 11])
+@pytest.mark.parametrize("steps", [11, 36, 37])
 def test_long_sequences_run_in_chunks(steps, cudnn, monkeypatch):
     monkeypatch.setattr(recurrent_route, "_STEPS", 4)
-    check_against_the_oracle_and_the_scan("lstm", problem("lstm", 3, steps), np.array([12, 5, 0]))
+    check_against_the_oracle_and_the_scan("lstm", problem("lstm", 3, steps), np.array([40, 5, 0]))
 
 
 @pytest.mark.gpu

@@ -23,7 +23,10 @@ from jax_cudnn_ops.ops.recurrent_scan import Cell, State, Weights, scan
 from jax_cudnn_ops.ops.shapes import type_of
 
 # Steps in one call. The persistent algorithm's workspace is four times its reserve.
-_STEPS, _PERSISTENT_STEPS = 2048, 200
+_STEPS, _PERSISTENT_STEPS = 2048, 250
+# The other's workspace holds the gates of every step.
+_CHUNK_BYTES, _SHORTEST_CHUNK = 2**26, 64
+_UNROLLED_CHUNKS = 8
 _PERSISTENT_SIZE, _PERSISTENT_BATCH = 128, 512
 _BLAS_WORKSPACE = 9 * 2**20
 
@@ -77,7 +80,11 @@ def _in_chunks(
     directions, steps, batch, features = x.shape
     hidden, output = state[-1].shape[2], state[0].shape[2]
     routine = _Routine(cell, is_projected=len(weights) > 4)
-    most = _PERSISTENT_STEPS if _is_persistent(cell, batch, hidden, output, x.dtype) else _STEPS
+    if _is_persistent(cell, batch, hidden, output, x.dtype):
+        most = _PERSISTENT_STEPS
+    else:
+        step_bytes = max(1, cell.gates * batch * hidden * x.dtype.itemsize)
+        most = min(_STEPS, max(_SHORTEST_CHUNK, _CHUNK_BYTES // step_bytes))
     most = min(most, max(1, MAX_ELEMENTS // max(1, batch * _widest_row(features, hidden))))
 
     def run(state: State, x: Array) -> tuple[State, Array]:
@@ -90,14 +97,17 @@ def _in_chunks(
     fewest = -(-steps // most)
     chunks = next((n for n in range(fewest, 2 * fewest) if steps % n == 0), fewest)
     length = -(-steps // chunks)
-    whole = steps - steps % length
-    parts = x[:, :whole].reshape(directions, whole // length, length, batch, features)
-    state, ys = lax.scan(run, state, parts.swapaxes(0, 1))
-    y = lax.collapse(ys.swapaxes(0, 1), 1, 3)
-    if whole < steps:
-        state, end = run(state, x[:, whole:])
-        y = jnp.concatenate([y, end], 1)
-    return y, state
+    # A scan copies each chunk's reserve in and out, so a few chunks run without one.
+    scanned = steps - steps % length if chunks > _UNROLLED_CHUNKS else 0
+    ys = []
+    if scanned:
+        parts = x[:, :scanned].reshape(directions, scanned // length, length, batch, features)
+        state, y = lax.scan(run, state, parts.swapaxes(0, 1))
+        ys.append(lax.collapse(y.swapaxes(0, 1), 1, 3))
+    for start in range(scanned, steps, length):
+        state, y = run(state, x[:, start : start + length])
+        ys.append(y)
+    return jnp.concatenate(ys, 1), state
 
 
 def _widest_row(features: int, hidden: int) -> int:

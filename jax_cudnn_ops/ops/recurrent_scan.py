@@ -61,10 +61,19 @@ def scan(
         from_x, is_live, is_reset = inputs
         state = old if is_reset is None else tuple(jnp.where(is_reset[:, None], 0, s) for s in old)
         from_h = linear(state[0], w_hh)
+        # Gate by gate: XLA allocates all of a scan's buffers of one shape at once, and the
+        # gradient of `from_x` would then be there throughout the forward pass.
         if cell.kind == "gru":
-            h, *c = update(from_x, from_h + b_hh[None], state[0])
+            (*x_rz, x_n), (*h_rz, h_n) = (
+                jnp.split(from_x, 3, 1),
+                jnp.split(from_h + b_hh[None], 3, 1),
+            )
+            h, *c = update(jnp.stack([*map(jnp.add, x_rz, h_rz), x_n, h_n], 1), state[0])
         else:
-            h, *c = update(from_x + from_h, *state[1:])
+            gates = (from_x + from_h).reshape(
+                from_x.shape[0], cell.gates, w_hh.shape[0] // cell.gates
+            )
+            h, *c = update(gates, *state[1:])
         new = (linear(h, *w_hr) if w_hr else h, *c)
         if is_live is not None:
             new = tuple(jnp.where(is_live[:, None], n, o) for n, o in zip(new, old, strict=True))
@@ -79,16 +88,16 @@ def scan(
 
 
 def _update(cell: Cell, gates: Array, *rest: Array) -> State:
+    """`gates` is `(B, gates, size)`. A GRU's last gate comes in two parts."""
     dtype, wide = gates.dtype, accumulator(gates.dtype)
-    gates, *others = (x.astype(wide) for x in (gates, *rest))
+    values = [x.astype(wide) for x in (*jnp.unstack(gates, axis=1), *rest)]
     match cell.kind:
         case "lstm":
-            i, f, g, o = jnp.split(gates, 4, -1)
-            c = jax.nn.sigmoid(f) * cell.clipped(*others) + jax.nn.sigmoid(i) * jnp.tanh(g)
+            i, f, g, o, c = values
+            c = jax.nn.sigmoid(f) * cell.clipped(c) + jax.nn.sigmoid(i) * jnp.tanh(g)
             return (jax.nn.sigmoid(o) * jnp.tanh(cell.clipped(c))).astype(dtype), c
         case "gru":
-            from_h, h = others
-            (x_r, x_z, x_n), (h_r, h_z, h_n) = jnp.split(gates, 3, -1), jnp.split(from_h, 3, -1)
-            z, n = jax.nn.sigmoid(x_z + h_z), jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
+            r, z, x_n, h_n, h = values
+            z, n = jax.nn.sigmoid(z), jnp.tanh(x_n + jax.nn.sigmoid(r) * h_n)
             return (((1 - z) * n + z * h).astype(dtype),)
-    return ((jnp.tanh(gates) if cell.kind == "tanh" else jax.nn.relu(gates)).astype(dtype),)
+    return ((jnp.tanh if cell.kind == "tanh" else jax.nn.relu)(*values).astype(dtype),)
