@@ -10,10 +10,10 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
   xla_ffi/ctc.cc
   xla_ffi/device.cc
-  xla_ffi/exactness.cc
   xla_ffi/graph.cc
   xla_ffi/handler.cc
   xla_ffi/kernel.cc
+  xla_ffi/layers.cc
   xla_ffi/libraries.cc
   xla_ffi/module.cc
   xla_ffi/plan.cc
@@ -21,6 +21,7 @@ nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
   xla_ffi/replay.cc
   xla_ffi/rnn.cc
   xla_ffi/tensor.cc
+  xla_ffi/trial.cc
   xla_ffi/view.cc
 )
 

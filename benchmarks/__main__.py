@@ -13,8 +13,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 
 import jax
 
-from benchmarks import sequence_cases, tensor_cases
+from benchmarks import layer_cases, sequence_cases, tensor_cases
 from benchmarks.measure import Case, compilations, copy_bytes_per_second, measure, torch
+
+FAMILIES = (tensor_cases, sequence_cases, layer_cases)
 
 
 def cells(case: Case, result: dict[str, Any]) -> dict[str, str]:
@@ -61,7 +63,7 @@ def main() -> int:
     def matches(name: str, pattern: str) -> bool:
         return fnmatch.fnmatch(name, pattern) or name.startswith(f"{pattern}/")
 
-    cases = [*tensor_cases.all_cases(args.scale), *sequence_cases.all_cases(args.scale)]
+    cases = [case for family in FAMILIES for case in family.all_cases(args.scale)]
     for pattern in args.patterns:
         if not any(matches(case.name, pattern) for case in cases):
             parser.error(f"no case matches {pattern!r}; see --list")
@@ -78,8 +80,9 @@ def main() -> int:
         "copy_gb_per_s": round(copy_bytes_per_second() / 1e9),
     }
     print(setting, "\nTimes are microseconds per call.")
-    jobs = [compilations(case) for case in cases]
+    jobs: Any = map(compilations, cases)
     if args.threads > 1:
+        jobs = list(jobs)
         with ThreadPoolExecutor(args.threads) as pool:
             jobs = [{name: pool.submit(job).result for name, job in each.items()} for each in jobs]
     results, columns, failed = [], None, False

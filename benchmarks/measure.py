@@ -17,11 +17,14 @@ try:
     import torch
 except ImportError:
     torch = None
+else:
+    torch.backends.cudnn.benchmark = True
 
 Function = Callable[..., Any]
 
 REPEATS = 5
 SECONDS_PER_REPEAT = 0.02
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,15 +51,31 @@ class Program:
     compile_s: float
 
 
-def compile_program(case: Case, types: Any, f: Function, implementation: str) -> Program:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def normal(seed: int, shape: tuple[int, ...], dtype: str = "float32") -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
+
+
+def lower(
+    case: Case, types: Any, name: str, f: Function, implementation: str
+) -> Callable[[], Program]:
+    """Lowering times cuDNN's plans, and compiling XLA's, so the two must not overlap."""
+    start = time.perf_counter()
     with case.x64(), jco.options(implementation=implementation):
-        start = time.perf_counter()
         lowered = jax.jit(f).lower(*types)
-        return Program(lowered.compile(), lowered.as_text(), time.perf_counter() - start)
+    lower_s = time.perf_counter() - start
+
+    def compile_program() -> Program:
+        start = time.perf_counter()
+        is_check = name.startswith("expected") and jax.default_backend() == "gpu"
+        executable = lowered.compile(UNTUNED if is_check else None)
+        return Program(executable, lowered.as_text(), lower_s + time.perf_counter() - start)
+
+    return compile_program
 
 
 def compilations(case: Case) -> dict[str, Callable[[], Program]]:
-    """The compilation of each contender, and under `expected <name>` of what checks it."""
+    """Lowers each contender, and under `expected <name>` what checks it."""
 
     def widened(f: Function) -> Function:
         """A peer may add in bfloat16."""
@@ -73,9 +92,7 @@ def compilations(case: Case) -> dict[str, Callable[[], Program]]:
     jobs |= {name: (f, "auto") for name, f in {**case.variants, **case.peers}.items()}
     jobs |= {f"expected {name}": (widened(f), "xla") for name, f in case.variants.items()}
     jobs["expected"] = widened(next(iter(case.peers.values()))), "auto"
-    return {
-        name: functools.partial(compile_program, case, types, *job) for name, job in jobs.items()
-    }
+    return {name: lower(case, types, name, *job) for name, job in jobs.items()}
 
 
 def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Training steps of the sequence ops and of a speech model, beside Optax, Flax and PyTorch."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +10,11 @@ from flax import nnx
 from jax.experimental import rnn as experimental
 
 import jax_cudnn_ops as jco
-from benchmarks.measure import Case, Function, torch
+from benchmarks.measure import Case, Function, normal, torch
 
 CTC_SHAPES = [(32, 500, 1024, 100), (64, 200, 32, 40), (16, 1500, 32, 300)]
 RNN_SHAPES = [(16, 1000, 128, 1), (32, 400, 256, 1), (64, 256, 512, 2), (128, 128, 1024, 1)]
 TOLERANCES = {"float32": 1e-2, "bfloat16": 5e-2}  # Products run in TF32.
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def normal(seed: int, shape: tuple[int, ...], dtype: str = "float32") -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
 
 
 def draw_labels(batch: int, length: int, classes: int) -> jax.Array:

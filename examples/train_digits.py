@@ -40,11 +40,8 @@ def init(key: jax.Array) -> Params:
     }
 
 
-def conv(layer: Layer, x: jax.Array, stride: int = 1) -> jax.Array:
-    y = jax.lax.conv_general_dilated(
-        x, layer["kernel"], (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-    return jco.band_bias(y, layer["bias"], activation="relu")
+def conv(layer: Layer, x: jax.Array) -> jax.Array:
+    return jco.conv(x, layer["kernel"], layer["bias"], activation="relu")
 
 
 def dense(layer: Layer, x: jax.Array, activation: str | None = None) -> jax.Array:
@@ -57,11 +54,13 @@ def network(params: Params, images: jax.Array) -> jax.Array:
         x = jco.band_concat([x, conv(params[f"dense{i}"], x)])
     summary = dense(params["squeeze"], jco.band_mean(x, keepdims=True), "relu")
     x = jco.binary(x, dense(params["excite"], summary, "sigmoid"), "mul")
-    return dense(params["classify"], jco.band_mean(conv(params["reduce"], x, stride=2)))
+    x = jco.layer_norm(conv(params["reduce"], jco.max_pool(x, (2, 2), 2)))
+    return dense(params["classify"], jco.band_mean(x))
 
 
 def loss(params: Params, images: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(network(params, images), labels).mean()
+    log_probs = jco.log_softmax(network(params, images))
+    return -jnp.take_along_axis(log_probs, labels[:, None], 1).mean()
 
 
 @jax.jit

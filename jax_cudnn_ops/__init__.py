@@ -8,11 +8,26 @@ from jax_cudnn_ops.core.settings import options
 from jax_cudnn_ops.ops.activations import activation, custom_activation
 from jax_cudnn_ops.ops.arithmetic import binary, gate_bias, square, weighted_sum
 from jax_cudnn_ops.ops.band import band_bias, band_concat, band_mean, band_select, item_mean
+from jax_cudnn_ops.ops.convolution import conv, conv_transpose
 from jax_cudnn_ops.ops.ctc import ctc_loss, lengths_to_paddings
+from jax_cudnn_ops.ops.dropout import dropout
 from jax_cudnn_ops.ops.layout import depth_to_space, space_to_depth, transform
+from jax_cudnn_ops.ops.local_norms import divisive_norm, local_response_norm
+from jax_cudnn_ops.ops.norms import (
+    batch_norm,
+    batch_norm_inference,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    rms_norm,
+)
+from jax_cudnn_ops.ops.patches import im2col
+from jax_cudnn_ops.ops.pooling import avg_pool, max_pool
 from jax_cudnn_ops.ops.recurrent import gru, lstm, rnn
 from jax_cudnn_ops.ops.recurrent_weights import LSTMState, RNNWeights, init_rnn
 from jax_cudnn_ops.ops.reductions import arg_reduce, reduce
+from jax_cudnn_ops.ops.sampling import affine_grid, grid_sample
+from jax_cudnn_ops.ops.softmax import log_softmax, softmax
 
 __all__ = [
     "EXPORT_CHECKS",
@@ -20,25 +35,43 @@ __all__ = [
     "RNNWeights",
     "UnsupportedError",
     "activation",
+    "affine_grid",
     "arg_reduce",
+    "avg_pool",
     "band_bias",
     "band_concat",
     "band_mean",
     "band_select",
+    "batch_norm",
+    "batch_norm_inference",
     "binary",
+    "conv",
+    "conv_transpose",
     "ctc_loss",
     "custom_activation",
     "depth_to_space",
+    "divisive_norm",
+    "dropout",
     "explain",
     "gate_bias",
+    "grid_sample",
+    "group_norm",
     "gru",
+    "im2col",
     "init_rnn",
+    "instance_norm",
     "item_mean",
+    "layer_norm",
     "lengths_to_paddings",
+    "local_response_norm",
+    "log_softmax",
     "lstm",
+    "max_pool",
     "options",
     "reduce",
+    "rms_norm",
     "rnn",
+    "softmax",
     "space_to_depth",
     "square",
     "transform",

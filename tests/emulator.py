@@ -6,6 +6,7 @@ This tests everything around a kernel. It says nothing of cuDNN itself: `pytest 
 import functools
 import json
 
+import emulated_layers
 import emulated_sequences
 import jax
 import jax.numpy as jnp
@@ -51,13 +52,14 @@ def _run(program, *operands):
             is_broadcast = tensor["dims"] != plan["tensors"][-1]["dims"]
             assert all(tensor["strides"]) or not is_broadcast, "cuDNN would take it as packed"
         tensors = [_widen(buffers[buffer][at]) for buffer, at in places]
-        if plan["routine"] in emulated_sequences.ROUTINES:
-            written = emulated_sequences.ROUTINES[plan["routine"]](
-                notes, *tensors, **plan["parameters"]
-            )
+        name, parameters = plan["routine"], plan["parameters"]
+        if name in emulated_sequences.ROUTINES:
+            written = emulated_sequences.ROUTINES[name](notes, *tensors, **parameters)
+        elif name == "graph" or name in emulated_layers.ROUTINES:
+            results = {"graph": _graph, **emulated_layers.ROUTINES}[name](*tensors, **parameters)
+            written = dict(enumerate(results, -len(results)))
         else:
-            routine = _ROUTINES[plan["routine"]]
-            written = {-1: routine(tensors[-1].shape, *tensors[:-1], **plan["parameters"])}
+            written = {-1: _ROUTINES[name](tensors[-1].shape, *tensors[:-1], **parameters)}
         for index, value in written.items():
             buffer, at = places[index]
             assert buffer >= len(operands), "an operand is read-only"
@@ -106,12 +108,15 @@ _POINTWISE = {
 }
 
 
-def _pointwise(shape, *inputs, mode, upper_clip=None, alpha=None):
+def _check_broadcast(shape, inputs):
     b, m, n = shape
     assert n <= 8 * 65_535, "past the launch grid"
     assert inputs[0].shape == shape, "cuDNN broadcasts only later inputs"
     assert all(x.shape in (shape, (b, 1, n), (b, m, 1), ()) for x in inputs), "untested broadcast"
     assert b == 1 or m * n == 1 or all(x.shape != (b, 1, 1) for x in inputs), "wrong on cuDNN"
+
+
+def _pointwise(*inputs, mode, upper_clip=None, alpha=None, dtype=None):
     if mode in _POINTWISE:
         return _POINTWISE[mode](*inputs)
     name = "clipped_relu" if upper_clip is not None else mode[:-4].lower()
@@ -121,18 +126,32 @@ def _pointwise(shape, *inputs, mode, upper_clip=None, alpha=None):
     )
 
 
-def _graph(shape, *inputs, nodes, outputs, exclude, exact=False):
-    assert shape[0] <= 65_535, "past the launch grid"
-    values = list(inputs)
+def _graph(*tensors, nodes, outputs, masks=(), **plan_choice):
+    shape, values = tensors[-1].shape, list(tensors[: -len(outputs)])
+    is_matrices = tensors[0].ndim == 3
+    assert shape[0] <= 65_535 or not is_matrices, "past the launch grid"
+    image = jnp.moveaxis(tensors[0], 1, -1)  # A mask's bits go channels last.
+    for index in (index for index in masks if index < len(values)):
+        bits = jnp.unpackbits(values[index], bitorder="little")
+        values[index] = jnp.moveaxis(bits.reshape(image.shape), -1, 1)
     for node in nodes:
         op, arguments = node.pop("op"), [values[index] for index in node.pop("inputs")]
         if op == "constant":
             values.append(jnp.float32(node["value"]))
         elif op == "matmul":
             values.append(jnp.matmul(*arguments))
+        elif op == "pointwise":
+            if is_matrices:
+                _check_broadcast(shape, arguments)
+            values.append(_pointwise(*arguments, **node))
         else:
-            values.append(_pointwise(shape, *arguments, **node))
-    return values[outputs[0]]
+            values += emulated_layers.NODES[op](shape, *arguments, **node)
+    return [
+        jnp.packbits(jnp.moveaxis(values[i], 1, -1), bitorder="little")
+        if at in masks
+        else values[i]
+        for at, i in enumerate(outputs, len(tensors) - len(outputs))
+    ]
 
 
 def _legacy_activation(shape, *inputs, mode, coef, backward):
@@ -163,7 +182,6 @@ def _reduce(shape, x, *, mode):
 _ROUTINES = {
     "activation": _legacy_activation,
     "carry": lambda shape, x: x,
-    "graph": _graph,
     "op_tensor": _op_tensor,
     "reduce": _reduce,
     "transform": lambda shape, x: x,

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_cudnn_ops as jco
+
 # Relative to each element, plus as much of the typical element. TF32 would miss float32's.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 REFERENCE = pytest.param("xla", marks=pytest.mark.cpu)
@@ -62,11 +64,12 @@ class Row:
         return (ahead - behind) / (2 * step)
 
     def gradients(self, inputs, cotangent):
-        jacobians = self._jacobians(tuple(wide(x).tobytes() for x in inputs))
+        data = tuple(wide(x).tobytes() for x in inputs)
+        jacobians = self._jacobians(data, jax.config.jax_enable_x64)  # That changes random masks.
         return [np.tensordot(j, wide(cotangent), np.ndim(cotangent)) for j in jacobians]
 
     @functools.cache  # noqa: B019 (rows live as long as the process)
-    def _jacobians(self, data):
+    def _jacobians(self, data, x64):
         inputs = [np.frombuffer(x).reshape(s) for x, s in zip(data, self.shapes, strict=True)]
         direction = [np.zeros(x.shape) for x in inputs]
         jacobians = [np.zeros(x.shape + self.value(*inputs).shape) for x in inputs]
@@ -102,6 +105,26 @@ def assert_close(actual, expected, tolerance=None):
 def value_and_pullback(f, inputs, cotangent):
     y, pullback = jax.vjp(f, *inputs)
     return y, pullback(jnp.asarray(cotangent, y.dtype))
+
+
+def check_against_the_reference(f, inputs, tolerance=None, **compiler_options):
+    """`f` and its gradients on the ambient implementation, against the reference in float32."""
+
+    def step(*inputs):
+        y, pullback = jax.vjp(f, *inputs)
+        wave = jnp.sin(jnp.arange(y.size, dtype="f") % 1009).astype("bfloat16")
+        return y, *pullback(wave.reshape(y.shape).astype(y.dtype))
+
+    actual = jax.jit(step, compiler_options=compiler_options)(*inputs)
+    with jco.options(implementation="xla"), jax.default_matmul_precision("highest"):
+        expected = jax.jit(step)(*(x.astype("f") for x in inputs))
+    assert_close(actual, expected, tolerance)
+
+
+def steps(text):
+    """The routines of our custom calls, and the nodes of their graphs but the pointwise ones."""
+    names = re.findall(r"\\22(?:routine|op)\\22:\\22(\w+)", text)
+    return [name for name in names if name not in ("graph", "constant", "pointwise", "carry")]
 
 
 def targets(text):

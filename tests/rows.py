@@ -5,6 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 from harness import Row
+from layer_rows import LAYERS
 from sequence_rows import SEQUENCES
 
 import jax_cudnn_ops as jco
@@ -305,6 +306,6 @@ LAYOUT = [
     ),
 ]
 
-ROWS = BAND + ARITHMETIC + ELEMENTWISE + REDUCING + LAYOUT + SEQUENCES
+ROWS = BAND + ARITHMETIC + ELEMENTWISE + REDUCING + LAYOUT + SEQUENCES + LAYERS
 TRANSFORMED = [row for row in ROWS if row.transformed]
 BY_NAME = {row.name: row for row in ROWS}

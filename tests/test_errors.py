@@ -11,6 +11,7 @@ import jax_cudnn_ops as jco
 
 x = np.ones((2, 4, 6, 8), np.float32)
 LABELS = np.ones((4, 2), int)
+KERNEL = np.ones((3, 3, 8, 5), np.float32)
 
 
 def enter(**options):
@@ -20,6 +21,10 @@ def enter(**options):
 
 def ctc(logits=x[0], frames=x[0, ..., 0], labels=LABELS, ends=LABELS, **options):
     return jco.ctc_loss(logits, frames, labels, ends, **options)
+
+
+def transposed(**options):
+    return jco.conv_transpose(x, KERNEL.swapaxes(2, 3), **options)
 
 
 def recurrent(cell="lstm", op=None, data=x[0], change=lambda w: w, sizes=(), **options):
@@ -115,6 +120,47 @@ BAD_CALLS = [
     (ValueError, "at least 1", lambda: jco.space_to_depth(x, 0)),
     (ValueError, "a height, a width and bands", lambda: jco.space_to_depth(x[0, 0], 2)),
     (ValueError, "must divide the 8 bands", lambda: jco.depth_to_space(x, 3)),
+    (
+        ValueError,
+        r"kernel must have shape \(\*window, 8 / 1",
+        lambda: jco.conv(x, KERNEL[:, :, :4]),
+    ),
+    (ValueError, "a multiple of 2", lambda: jco.conv(x, KERNEL[:, :, :4], groups=2)),
+    (ValueError, "1 to 3 window axes", lambda: jco.conv(x, KERNEL[0, 0])),
+    (ValueError, "none empty", lambda: jco.conv(x, KERNEL[:0])),
+    (ValueError, "2 spatial axes", lambda: jco.conv(x[0, 0], KERNEL)),
+    (ValueError, r"bias must have shape \(5,\)", lambda: jco.conv(x, KERNEL, np.ones(8))),
+    (ValueError, "residual must have the result's", lambda: jco.conv(x, KERNEL, residual=x)),
+    (ValueError, "strides must have 2 entries", lambda: jco.conv(x, KERNEL, strides=(1, 1, 1))),
+    (ValueError, "dilation must be at least 1", lambda: jco.conv(x, KERNEL, dilation=0)),
+    (ValueError, "got 'CIRCULAR'", lambda: jco.conv(x, KERNEL, padding="circular")),
+    (ValueError, "low, high", lambda: jco.conv(x, KERNEL, padding=[(1, 1, 1), 1])),
+    (TypeError, "padding must be a static integer", lambda: jco.conv(x, KERNEL, padding=1.5)),
+    (ValueError, "kernel must end in the 8 channels", lambda: jco.conv_transpose(x, KERNEL)),
+    (ValueError, "must be 0 with", lambda: transposed(strides=2, output_padding=1)),
+    (ValueError, "less than the strides", lambda: transposed(padding=0, output_padding=1)),
+    (ValueError, "must leave a result", lambda: transposed(padding=4)),
+    (ValueError, "a sequence of 1 to 3 sizes", lambda: jco.max_pool(x, 2)),
+    (ValueError, "window_shape must be at least 1", lambda: jco.im2col(x, (2, 0))),
+    (ValueError, "must not be negative", lambda: jco.avg_pool(x, (2, 2), padding=-1)),
+    (ValueError, r"scale must have shape \(8,\)", lambda: jco.batch_norm(x, np.ones(4))),
+    (ValueError, "residual must have the shape", lambda: jco.batch_norm(x, residual=x[0])),
+    (ValueError, "var must have shape", lambda: jco.batch_norm_inference(x, x[0, 0, 0], 1.0)),
+    (ValueError, "epsilon must be finite and not", lambda: jco.layer_norm(x, epsilon=-1)),
+    (ValueError, "must be an axis", lambda: jco.rms_norm(1.0)),
+    (ValueError, "must follow the batch", lambda: jco.instance_norm(x, axis=0)),
+    (ValueError, "must divide the 8 channels", lambda: jco.group_norm(x, 3)),
+    (ValueError, "size must be at least 1", lambda: jco.local_response_norm(x, 0)),
+    (ValueError, "1 to 3 spatial axes", lambda: jco.divisive_norm(x[0, 0], 3)),
+    (ValueError, "means must broadcast", lambda: jco.divisive_norm(x[0], 3, means=x)),
+    (ValueError, "must not repeat", lambda: jco.softmax(x, (3, -1))),
+    (TypeError, "one random key", lambda: jco.dropout(0, x, 0.5)),
+    (ValueError, r"rate must lie in \[0, 1\]", lambda: jco.dropout(jax.random.key(0), x, 1.5)),
+    (ValueError, r"shape \(N, 2, 3\)", lambda: jco.affine_grid(np.eye(2, 3), (2, 2))),
+    (ValueError, r"size must be \(H, W\)", lambda: jco.affine_grid(np.ones((1, 2, 3)), x.shape)),
+    (ValueError, "grid must have shape", lambda: jco.grid_sample(x, x)),
+    (ValueError, "at least one pixel", lambda: jco.grid_sample(x[:, :0], x[..., :2])),
+    (ValueError, "got 'linear'", lambda: jco.grid_sample(x, x[..., :2], "linear")),
     (ValueError, "got 'cuda'", lambda: jco.square(x, implementation="cuda")),
     (ValueError, "got 'fast'", lambda: enter(implementation="fast")),
     (TypeError, "must be a bool", lambda: enter(deterministic="yes")),

@@ -66,6 +66,12 @@ def test_the_strips_example_learns(tmp_path):
     assert (tmp_path / "digit_strips.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_photos_example_finds_the_warp(tmp_path):
+    printed = run_example("align_photos.py", tmp_path)
+    assert float(re.search(r"Largest error: ([\d.]+) pixels", printed)[1]) < 0.5
+    assert (tmp_path / "aligned_photos.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_benchmarks_write_a_table_and_json(tmp_path):
     names = ["bias_gradient/last/float32", "concat/first/bfloat16", "ctc/1x200x32x40/float32"]
     code = f"""

@@ -34,6 +34,24 @@ ROUTINES = [
     ("lstm-ragged", "float32"),
     ("gru", "bfloat16"),
 ]
+LAYERS = [
+    ("conv", "float32"),
+    ("conv-residual-relu", "bfloat16"),
+    ("conv_transpose-3d", "float16"),
+    ("im2col", "float32"),
+    ("max_pool", "bfloat16"),
+    ("avg_pool", "float32"),
+    ("batch_norm-residual-relu", "bfloat16"),
+    ("layer_norm-odd", "float32"),
+    ("rms_norm", "float16"),
+    ("group_norm", "float32"),
+    ("local_response_norm", "float32"),
+    ("divisive_norm", "float32"),
+    ("softmax", "bfloat16"),
+    ("dropout", "float32"),
+    ("affine_grid", "float32"),
+    ("grid_sample", "float32"),
+]
 CAPTURE_EVERYTHING = {"xla_gpu_graph_min_graph_size": 1}
 
 
@@ -44,11 +62,11 @@ def check_repeatedly(name, dtype, repeats, **compiler_options):
         for seed in range(repeats):
             inputs = row.inputs(dtype, seed)
             expected = row.value(*inputs)
-            y, _ = step(inputs, normal(expected.shape, dtype))
+            y, _ = jax.block_until_ready(step(inputs, normal(expected.shape, dtype)))
             assert_close(y, expected, row.slack * TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize(("name", "dtype"), ROUTINES)
+@pytest.mark.parametrize(("name", "dtype"), ROUTINES + LAYERS)
 def test_inside_cuda_graphs(name, dtype):
     check_repeatedly(name, dtype, 5, **CAPTURE_EVERYTHING)
 
@@ -167,6 +185,15 @@ def test_over_2_to_the_31_elements():
         joined = join(y, jco.band_select(y, 8, 16))
         return jco.band_mean(joined), jco.item_mean(y), pullback(y)[0]
 
+    @jax.jit
+    def pooled(per_row):
+        x = jnp.broadcast_to(per_row[:, None, None], (len(per_row), pixels, 256))
+        y, pullback = jax.vjp(lambda x: jco.avg_pool(jco.max_pool(x, (32,), 32), (32,)), x)
+        return y.max((1, 2)), pullback(y)[0].sum((1, 2), "float32") / 256
+
+    per_row = np.arange(8_400) % 7.0
+    assert_close(pooled(per_row.astype("bfloat16")), [per_row, per_row])
+
     # Groups come close to the limit. One test, since each case takes 17 GB.
     for rows, dtype in [(16_000, "bfloat16"), (8_000, "float32")]:
         per_row = np.arange(rows) % 7.0
@@ -200,7 +227,9 @@ def test_compiles_for_four_gpus_without_gathering(tmp_path):
         jax.config.update("jax_mock_gpu_topology", "1x4x1")
 
         def loss(bias, x):
-            y = jco.band_bias(x, bias, activation="relu")
+            y = jco.conv(x, jax.numpy.tile(bias, (3, 8, 1)), bias, activation="relu")
+            y = jco.layer_norm(jco.batch_norm(y, bias)[0], bias)
+            y = jco.band_bias(y, bias, activation="relu")
             y, _ = jco.gru(y, jco.RNNWeights(None, jax.numpy.tile(bias, (24, 1))))
             ones = jax.numpy.ones_like(x[:, 0, :2], int)
             losses = jco.ctc_loss(y, 0 * x[..., 0], ones, 0 * ones)

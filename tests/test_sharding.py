@@ -52,7 +52,8 @@ def test_sharded_jit(row, kind):
     check_sharded(row, row.call, make_mesh(kind))
 
 
-@pytest.mark.parametrize("row", TRANSFORMED, ids=str)
+# A batch norm without axis_name is another function on each shard.
+@pytest.mark.parametrize("row", [r for r in TRANSFORMED if "batch_norm" not in r.name], ids=str)
 def test_shard_map(row):
     mesh = make_mesh(AxisType.Explicit)
     f = jax.shard_map(row.call, mesh=mesh, in_specs=batch_specs(row), out_specs=P("data"))

@@ -17,9 +17,7 @@ class CtcPlan : public Plan {
     const View &logits = views[0], &gradient = views[5];
     Require(logits.dims.size() == 3 && logits.type.cudnn == CUDNN_DATA_FLOAT,
             "the logits have three axes of float32");
-    Require(gradient.dims == logits.dims && gradient.strides == logits.strides &&
-                gradient.type.cudnn == CUDNN_DATA_FLOAT,
-            "the gradient has the type of the logits");
+    gradient.RequireLike(logits);
     const int64_t batch = logits.dims[1];
     const int longest = Integer(request.parameters.at("longest_label"), 1, 2047);
     views[1].RequireVector(CUDNN_DATA_INT32, batch * longest);

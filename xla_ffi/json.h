@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace jax_cudnn_ops {
 
@@ -37,6 +38,12 @@ inline int64_t Integer(const Json& value, int64_t low, int64_t high) {
   const auto integer = value.get<int64_t>();
   Require(low <= integer && integer <= high, "an integer is out of range");
   return integer;
+}
+
+inline std::vector<int64_t> Integers(const Json& values, int64_t low, int64_t high) {
+  std::vector<int64_t> integers;
+  for (const Json& value : List(values)) integers.push_back(Integer(value, low, high));
+  return integers;
 }
 
 template <typename T>

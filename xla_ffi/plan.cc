@@ -53,11 +53,17 @@ Planner* FindPlanner(const Json& routine) {
   return Choose<Planner*>(routine, {{"activation", PlanActivation},
                                     {"carry", PlanCarry},
                                     {"ctc", PlanCtc},
+                                    {"divisive_norm", PlanDivisiveNorm},
                                     {"graph", PlanGraph},
+                                    {"grid", PlanGrid},
                                     {"kernel", PlanKernel},
+                                    {"lrn", PlanLrn},
                                     {"op_tensor", PlanOpTensor},
+                                    {"pool", PlanPool},
                                     {"reduce", PlanReduce},
                                     {"rnn", PlanRnn},
+                                    {"sampler", PlanSampler},
+                                    {"softmax", PlanSoftmax},
                                     {"transform", PlanTransform},
                                     {"zero", PlanZero}});
 }

@@ -40,6 +40,7 @@ using Planner = std::unique_ptr<Plan>(const PlanRequest&);
 
 Planner PlanCtc, PlanGraph, PlanKernel, PlanRnn;
 Planner PlanActivation, PlanCarry, PlanOpTensor, PlanReduce, PlanTransform, PlanZero;
+Planner PlanDivisiveNorm, PlanGrid, PlanLrn, PlanPool, PlanSampler, PlanSoftmax;
 
 Planner* FindPlanner(const Json& routine);
 

@@ -5,12 +5,6 @@
 namespace jax_cudnn_ops {
 namespace {
 
-std::vector<int64_t> Integers(const Json& values, int64_t low) {
-  std::vector<int64_t> integers;
-  for (const Json& value : List(values)) integers.push_back(Integer(value, low, kMaxElements));
-  return integers;
-}
-
 std::vector<int> Narrow(const std::vector<int64_t>& values) {
   for (int64_t value : values) {
     if (value > std::numeric_limits<int>::max()) {
@@ -33,8 +27,8 @@ ElementType ElementType::Parse(const Json& name) {
 
 View::View(const Json& description)
     : type(ElementType::Parse(description.at("dtype"))),
-      dims(Integers(description.at("dims"), 1)),
-      strides(Integers(description.at("strides"), 0)),
+      dims(Integers(description.at("dims"), 1, kMaxElements)),
+      strides(Integers(description.at("strides"), 0, kMaxElements)),
       alignment(Integer(description.at("alignment"), 1, 16)) {
   AllowFields(description, {"dtype", "dims", "strides", "alignment"});
   Require(!dims.empty() && dims.size() <= CUDNN_DIM_MAX, "a tensor has 1 to 8 axes");
@@ -53,6 +47,11 @@ View::View(ElementType type, std::vector<int64_t> sizes)
 void View::RequireVector(cudnnDataType_t dtype, int64_t elements) const {
   Require(type.cudnn == dtype && dims == std::vector{elements} && strides[0] == 1,
           "a tensor has another dtype or size than the routine takes");
+}
+
+void View::RequireLike(const View& other) const {
+  Require(type.cudnn == other.type.cudnn && dims == other.dims && strides == other.strides,
+          "a tensor has another dtype or layout than the routine takes");
 }
 
 int64_t View::Span() const {

@@ -32,6 +32,8 @@ struct View {
   int64_t Span() const;
   // Throws unless this is one axis of so many adjacent elements.
   void RequireVector(cudnnDataType_t dtype, int64_t elements) const;
+  // Throws unless the dtypes, sizes and strides are equal.
+  void RequireLike(const View& other) const;
   // For the legacy routines, which index with `int`.
   TensorDescriptor Descriptor() const;
 

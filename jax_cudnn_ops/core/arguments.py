@@ -1,6 +1,7 @@
 """Checks that bring arguments to canonical form, or say what is wrong and how to mend it."""
 
 import functools
+import math
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -79,6 +80,17 @@ def number(op: str, name: str, value: Any) -> float:
             "Pass a Python float, and under jit mark it static."
         )
     return float(value)
+
+
+def coefficient(op: str, name: str, value: Any, *, most: float = math.inf) -> float | Array:
+    """A number from 0 to `most`, or a traced scalar, which cannot be checked."""
+    if isinstance(value, jax.core.Tracer):
+        return scalar(op, name, real(op, name, value))
+    result = number(op, name, value)
+    if not 0 <= result <= most or result == math.inf:
+        rule = "be finite and not negative" if most == math.inf else f"lie in [0, {most}]"
+        raise ValueError(f"{op}: {name} must {rule}, got {result}. Pass such a number.")
+    return result
 
 
 def key(op: str, value: Any) -> Array:

@@ -18,6 +18,7 @@ from jax.interpreters import batching, mlir
 from jax_cudnn_ops.core import native, program
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.program import Step, View
+from jax_cudnn_ops.core.settings import Options
 
 ALIGNMENT = 256
 """Scratch space that is a multiple of this many bytes stays aligned in every group."""
@@ -63,6 +64,10 @@ def run_many(
 
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
+
+
+def optional_workspace(options: Options, wanted: int) -> int:
+    return min(aligned(wanted), options.workspace_limit - options.workspace_limit % ALIGNMENT)
 
 
 def constant(value: float, size: int, dtype: np.dtype) -> Array:

@@ -184,7 +184,8 @@ class Op:
         for x in arrays:
             if x.dtype not in self.dtypes:
                 raise UnsupportedError(f"cuDNN takes {', '.join(map(str, FLOATS))}, not {x.dtype}")
-        if self.route is None or any(x.size == 0 for x in arrays):
+        # Bytes are a reserve, which may be empty when nothing else is.
+        if self.route is None or any(x.size == 0 and x.dtype != jnp.uint8 for x in arrays):
             return self.reference(*operands, **params)
         return self.route(context, *operands, **params)
 
@@ -208,14 +209,20 @@ class Op:
         options: Options,
         **params: Any,
     ) -> Any:
-        def reference(moving: dict[int, Array]) -> Any:
-            return self.reference(*(moving.get(i, x) for i, x in enumerate(operands)), **params)
-
-        moving = {i: t for i, t in enumerate(tangents) if t is not None}
-        return jax.jvp(reference, [{i: operands[i] for i in moving}], [moving])[1]
+        return jvp_of(functools.partial(self.reference, **params), operands, tangents)[1]
 
 
 OPS: list[Op] = []
+
+
+def jvp_of(f: Rule, operands: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Any, Any]:
+    """`jax.jvp`, in only the operands that have a tangent."""
+
+    def of_moving(moving: dict[int, Array]) -> Any:
+        return f(*(moving.get(i, x) for i, x in enumerate(operands)))
+
+    moving = {i: t for i, t in enumerate(tangents) if t is not None}
+    return jax.jvp(of_moving, [{i: operands[i] for i in moving}], [moving])
 
 
 def is_linear(operand: Any) -> bool:

@@ -33,6 +33,16 @@ class View:
     def packed(cls, buffer: int, dims: Sequence[int]) -> "View":
         return cls(buffer, tuple(dims), packed_strides(dims))
 
+    @classmethod
+    def image(cls, buffer: int, shape: Shape, *, channels_first: bool = False) -> "View":
+        """A packed array as cuDNN orders it: `(N, C, *spatial)`, with at least two of those."""
+        at = 2 if channels_first else 1
+        dims = (*shape[:at], *(1,) * (4 - len(shape)), *shape[at:])
+        if channels_first:
+            return cls.packed(buffer, dims)
+        (n, *spatial, c), (item, *steps, _) = dims, packed_strides(dims)
+        return cls(buffer, (n, c, *spatial), (item, 1, *steps))
+
     def narrow(self, axis: int, start: int, length: int) -> "View":
         dims = (*self.dims[:axis], length, *self.dims[axis + 1 :])
         return View(self.buffer, dims, self.strides, self.offset + start * self.strides[axis])

@@ -1,4 +1,4 @@
-"""Primitives for a routine whose forward pass leaves a *reserve* for its backward pass.
+"""Primitives for a routine with a forward pass, which may leave a *reserve*, and a backward pass.
 
 `infer` is what the op binds. Its JVP binds `forward`, which adds the reserve, and then `tangent`.
 That transposes into `backward`, so `grad` runs only kernels. `tangent` and all higher derivatives
@@ -8,10 +8,12 @@ Every operand and result has `groups` leading axes, over which the routine is ma
 opaque, so once one exists, `vmap` and sharding add such axes and never touch the batch.
 """
 
+import abc
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,43 +21,63 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, partial_eval
 
-from jax_cudnn_ops.core import sharding
-from jax_cudnn_ops.core.primitive import Context, Op
+from jax_cudnn_ops.core import custom_call, sharding
+from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core.primitive import Context, Op, jvp_of
 from jax_cudnn_ops.core.settings import Options
 
 Arrays = Sequence[Array]
 Axes = Sequence[int | None]
 
 
-class Routine(Protocol):
-    """A hashable description of one op. Its first operand has the batch axis."""
+class Routine(abc.ABC):
+    """A hashable description of one op."""
 
     @property
+    @abc.abstractmethod
     def operand_axes(self) -> Axes:
-        """The batch axis of each operand, and None for a weight."""
+        """The batch axis of each operand, and None for a weight.
+
+        If the first has none, the op mixes its rows, and they are never split or joined.
+        """
 
     @property
-    def result_axes(self) -> Sequence[int]: ...
+    def result_axes(self) -> Axes:
+        return [0]
 
+    @abc.abstractmethod
     def reference(self, *operands: Array) -> list[Array]: ...
 
-    def reserve_bytes(self, *operands: Array) -> int: ...
+    def reference_reserve(self, operands: Arrays, results: Arrays) -> Array:
+        """The reserve to go with the reference's results, in bytes."""
+        return jnp.zeros_like(results[0], jnp.uint8, shape=(0,))
 
-    def forward(self, *operands: Array, training: bool) -> list[Array]:
-        """On cuDNN: the results, and in training then the reserve."""
+    @abc.abstractmethod
+    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
+        """On cuDNN: the results, and in training then the reserve, if it writes one."""
 
-    def backward(
-        self,
-        operands: Arrays,
-        results: Arrays,
-        reserve: Array,
-        cotangents: Arrays,
-        wanted: Sequence[int],
-    ) -> list[Array]:
-        """On cuDNN: the gradients of the operands numbered in `wanted`.
+    @abc.abstractmethod
+    def backward(self, context: Context, saved: "Saved", cotangents: Arrays) -> Sequence[Any]:
+        """On cuDNN: each operand's gradient. Those that are not wanted may be left out, as None.
 
-        It must be refused whenever `forward` is, since the reference leaves no reserve.
+        If it cannot use `reference_reserve`, it must be refused whenever `forward` is.
         """
+
+    def simpler(self) -> "Routine | None":
+        """The same op by other means, for a pass that cuDNN refuses."""
+        return None
+
+    def __str__(self) -> str:
+        return type(self).__name__.strip("_")  # Keeps printed jaxprs short.
+
+
+class Saved(NamedTuple):
+    """What a backward pass knows. `wanted` numbers the operands whose gradients are used."""
+
+    operands: Arrays
+    results: Arrays
+    reserve: Array
+    wanted: Sequence[int]
 
 
 def run(routine: Routine, operands: Arrays, options: Options, *, groups: int = 0) -> list[Array]:
@@ -72,15 +94,23 @@ def _over_groups(f: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
     return mapped
 
 
-def _define(name: str, reference: Callable[..., Any], route: Callable[..., Any] | None) -> Op:
-    def on_cudnn(context: Context, *operands: Array, **params: Any) -> list[Array]:
-        assert route is not None
-        return _over_groups(route)(*operands, **params)
+def _on_cudnn(
+    route: Callable[..., Any], context: Context, *arrays: Array, routine: Routine, **params: Any
+) -> list[Array]:
+    """`route` over the groups, for the routine or else the first simpler one that cuDNN takes."""
+    attempt = functools.partial(_over_groups(functools.partial(route, context)), **params)
+    while simpler := routine.simpler():
+        with contextlib.suppress(UnsupportedError):
+            return custom_call.follow(functools.partial(attempt, routine=routine), *arrays)
+        routine = simpler
+    return attempt(*arrays, routine=routine)
 
+
+def _define(name: str, reference: Callable[..., Any], route: Callable[..., Any] | None) -> Op:
     op = Op(
         name,
         _over_groups(reference),
-        route and on_cudnn,
+        route and functools.partial(_on_cudnn, route),
         multiple_results=True,
         other_dtypes=[jnp.uint8],
     )
@@ -98,23 +128,20 @@ def _split(x: Array, axis: int | None, groups: int, shards: int) -> Array:
     )
 
 
-def _join(x: Array, axis: int, groups: int) -> Array:
+def _join(x: Array, axis: int | None, groups: int) -> Array:
     """The inverse of `_split`."""
+    if axis is None:
+        return x[0]
     at = groups + axis
     return jax.lax.collapse(jnp.moveaxis(x, 0, at), at, at + 2)
-
-
-def _batch_size(routine: Routine, operands: Arrays, groups: int) -> int:
-    axis = routine.operand_axes[0]
-    assert axis is not None
-    return operands[0].shape[groups + axis]
 
 
 def _by_shards(
     f: Callable[..., list[Array]], routine: Routine, groups: int, devices: int, *operands: Array
 ) -> list[Array]:
     """Calls `f(*operands, groups=...)` with one group for each shard that the batch may have."""
-    shards = math.gcd(_batch_size(routine, operands, groups), devices)
+    axis = routine.operand_axes[0]
+    shards = 1 if axis is None else math.gcd(operands[0].shape[groups + axis], devices)
     if shards == 1:
         return f(*operands, groups=groups)
     split = [
@@ -126,7 +153,7 @@ def _by_shards(
 
 
 def _infer_route(context: Context, *operands: Array, routine: Routine, groups: int) -> list[Array]:
-    forward = functools.partial(_over_groups(routine.forward), training=False)
+    forward = functools.partial(_on_cudnn, _forward_route, context, routine=routine, training=False)
     return _by_shards(forward, routine, groups, context.devices, *operands)
 
 
@@ -148,7 +175,7 @@ def _batch_infer(*operands: Array, routine: Routine, groups: int, options: Optio
 
     if size == 0 or any(x.shape[0] != 1 for x, axis in pairs if axis is None):
         return run(routine, list(map(spread, operands)), options, groups=groups + 1)
-    folded = [x[0] if axis is None else _join(spread(x), axis, groups) for x, axis in pairs]
+    folded = [_join(x if axis is None else spread(x), axis, groups) for x, axis in pairs]
     results = run(routine, folded, options, groups=groups)
     return [
         _split(y, axis, groups, size) for y, axis in zip(results, routine.result_axes, strict=True)
@@ -163,30 +190,32 @@ def _infer_jvp(
     operands: Arrays, tangents: Sequence[Any], *, routine: Routine, groups: int, options: Options
 ) -> tuple[list[Array], list[Array]]:
     def forward(*operands: Array, groups: int) -> list[Array]:
-        return _forward(*operands, routine=routine, groups=groups, training=True, options=options)[
-            :-1
-        ]
+        results = _forward(
+            *operands, routine=routine, groups=groups, training=True, options=options
+        )
+        return results[:-1]
 
-    moving = {i: t for i, t in enumerate(tangents) if t is not None}
+    def by_shards(*operands: Array) -> list[Array]:
+        return _by_shards(forward, routine, groups, sharding.devices_in_sight(operands), *operands)
 
-    def of_moving(moving: dict[int, Array]) -> list[Array]:
-        current = [moving.get(i, x) for i, x in enumerate(operands)]
-        return _by_shards(forward, routine, groups, sharding.devices_in_sight(current), *current)
-
-    return jax.jvp(of_moving, [{i: operands[i] for i in moving}], [moving])
+    return jvp_of(by_shards, operands, tangents)
 
 
 def _forward_reference(*operands: Array, routine: Routine, training: bool) -> list[Array]:
     results = routine.reference(*operands)
-    reserve = jnp.zeros_like(results[0], jnp.uint8, shape=(routine.reserve_bytes(*operands),))
-    return [*results, reserve] if training else results
+    return [*results, routine.reference_reserve(operands, results)] if training else results
 
 
-_forward = _define(
-    "forward",
-    _forward_reference,
-    lambda *operands, routine, training: routine.forward(*operands, training=training),
-)
+def _forward_route(
+    context: Context, *operands: Array, routine: Routine, training: bool
+) -> list[Array]:
+    results = routine.forward(context, *operands, training=training)
+    if training and len(results) == len(routine.result_axes):
+        return [*results, routine.reference_reserve(operands, results)]
+    return results
+
+
+_forward = _define("forward", _forward_reference, _forward_route)
 
 
 @_forward.def_value_and_jvp
@@ -243,12 +272,16 @@ def _backward_reference(*arrays: Array, routine: Routine, moving: Sequence[int])
     return list(jax.vjp(reference, *point)[1](list(cotangents)))
 
 
+def _backward_route(
+    context: Context, *arrays: Array, routine: Routine, moving: Sequence[int]
+) -> list[Array]:
+    operands, results, reserve, cotangents = _unpack(routine, arrays)
+    gradients = routine.backward(context, Saved(operands, results, reserve, moving), cotangents)
+    return [gradients[index] for index in moving]
+
+
 _tangent = _define("tangent", _tangent_reference, route=None)
-_backward = _define(
-    "backward",
-    _backward_reference,
-    lambda *arrays, routine, moving: routine.backward(*_unpack(routine, arrays), moving),
-)
+_backward = _define("backward", _backward_reference, _backward_route)
 
 
 def _transpose_into(other: Op, cotangents: Any, *arrays: Any, **params: Any) -> list[Any]:

@@ -24,6 +24,10 @@ class Options:
     def using(self, implementation: str) -> "Options":
         return dataclasses.replace(self, implementation=implementation)
 
+    def unless_auto(self) -> "Options":
+        """For the light work around a routine, which `"auto"` lets XLA fuse."""
+        return self.using("xla") if self.implementation == "auto" else self
+
     def __str__(self) -> str:
         return self.implementation  # Keeps printed jaxprs short.
 

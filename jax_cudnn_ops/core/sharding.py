@@ -14,6 +14,8 @@ from jax_cudnn_ops.core.errors import UnsupportedError
 
 MAX_ELEMENTS = 2**31 - 1
 """The most that one cuDNN tensor holds."""
+MAX_BATCH = 65_535
+"""The most items that every layer routine takes."""
 
 
 def explicit_sharding(aval: Any) -> NamedSharding | None:
@@ -75,17 +77,38 @@ def keep_batch_sharded(
 
     Each result is sharded along its entry of `result_axes` as the array in `batch` is on its axis.
     """
+    x, batch_axis = batch
+
+    def specs() -> Any:
+        names = None if batch_axis is None else jax.typeof(x).sharding.spec[batch_axis]
+        return jax.tree.map(lambda axis: PartitionSpec(*[None] * axis, names), result_axes)
+
+    return _with_auto_axes(f, operands, specs)
+
+
+def keep_sharded(f: Callable[..., Any], x: Array, *rest: Any, replicated: int = 0) -> Any:
+    """As `keep_batch_sharded`, for a result sharded as `x`, and so many more that are not."""
+
+    def specs() -> Any:
+        spec = jax.typeof(x).sharding.spec
+        return (spec, *[PartitionSpec()] * replicated) if replicated else spec
+
+    return _with_auto_axes(f, (x, *rest), specs)
+
+
+def _with_auto_axes(f: Callable[..., Any], operands: Any, specs: Callable[[], Any]) -> Any:
     types = map(jax.typeof, jax.tree.leaves(operands))
     explicit = next(filter(None, map(explicit_sharding, types)), None)
     if explicit is None:
         return f(*operands)
-    x, batch_axis = batch
-    names = None if batch_axis is None else jax.typeof(x).sharding.spec[batch_axis]
-    shardings = jax.tree.map(
-        lambda axis: NamedSharding(explicit.mesh, PartitionSpec(*[None] * axis, names)), result_axes
-    )
+    shardings = jax.tree.map(lambda spec: NamedSharding(explicit.mesh, spec), specs())
     axes = explicit.mesh.explicit_axes
     return jax.sharding.auto_axes(f, axes=axes, out_sharding=shardings)(*operands)
+
+
+def check_size(*arrays: Any) -> None:
+    if any(math.prod(x.shape) > MAX_ELEMENTS for x in arrays):
+        raise UnsupportedError("cuDNN takes under 2^31 elements at once")
 
 
 def map_groups(
@@ -111,6 +134,19 @@ def map_groups(
         return jax.tree.map(lambda y: y[None], kernel(*operands))
     sliced = [x.reshape(groups, -1, *x.shape[1:]) if x.shape[0] > 1 else x for x in operands]
     return jax.vmap(kernel, [0 if x.shape[0] > 1 else None for x in operands])(*sliced)
+
+
+def map_items(
+    kernel: Callable[..., Any],
+    operands: Sequence[Array],
+    result_item_size: int = 0,
+    *,
+    most_rows: int = MAX_BATCH,
+) -> Any:
+    """`kernel(*operands)` on one device, in parts of the batch if it is past cuDNN's limits."""
+    elements = max(len(operands[0]) * result_item_size, *(x.size for x in operands))
+    parts = map_groups(kernel, operands, shards=1, elements=elements, most_rows=most_rows)
+    return jax.tree.map(lambda y: lax.collapse(y, 0, 2), parts)
 
 
 def _count_groups(rows: int, shards: int, most_rows: int) -> int:

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from jax_cudnn_ops.core.program import Step, View
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.graph import grid
+
+_WORTH_TUNING = 2**16  # Elements. Below it, any plan takes about as long as its launch.
 
 
 class Graph:
@@ -16,12 +19,41 @@ class Graph:
     def __init__(self, *views: View) -> None:
         self._views = views
         self._nodes: list[dict[str, Any]] = []
+        self._count = len(views)
         self.inputs = [Value(self, index) for index in range(len(views))]
 
     def add(self, op: str, inputs: Sequence["Value | float"], **attributes: Any) -> "Value":
+        return self.add_many(op, inputs, 1, **attributes)[0]
+
+    def add_many(
+        self, op: str, inputs: Sequence["Value | float"], results: int, **attributes: Any
+    ) -> list["Value"]:
         values = [x if isinstance(x, Value) else self.add("constant", [], value=x) for x in inputs]
         self._nodes.append({"op": op, "inputs": [x.index for x in values], **attributes})
-        return Value(self, len(self._views) + len(self._nodes) - 1)
+        self._count += results
+        return [Value(self, index) for index in range(self._count - results, self._count)]
+
+    def step(
+        self,
+        values: Sequence["Value"],
+        views: Sequence[View],
+        options: Options,
+        *,
+        exclude: Sequence[str] = (),
+        **parameters: Any,
+    ) -> Step:
+        """One launch that writes each value to its view, by a plan with no note in `exclude`."""
+        notes = [*exclude, "NONDETERMINISTIC"] if options.deterministic else exclude
+        graph = {"nodes": self._nodes, "outputs": [x.index for x in values], "exclude": notes}
+        return Step("graph", [*self._views, *views], graph | parameters)
+
+    def tuned_step(
+        self, values: Sequence["Value"], views: Sequence[View], options: Options, **parameters: Any
+    ) -> Step:
+        """As `step`, by the plan that times fastest."""
+        elements = max(math.prod(view.dims) for view in (*self._views, *views))
+        tune = elements >= _WORTH_TUNING and not options.deterministic
+        return self.step(values, views, options, tune=tune, **parameters)
 
     def store(
         self, value: "Value", view: View, options: Options, *, exact: bool = False
@@ -29,16 +61,10 @@ class Graph:
         """The steps that write `value` to `view`. If `exact`, a plan in TF32 is refused."""
         if value.index < len(self._views):
             value = value.apply("IDENTITY")
-        notes = ["NONDETERMINISTIC"] if options.deterministic else []
-        parameters = {
-            "nodes": self._nodes,
-            "outputs": [value.index],
-            "exclude": notes,
-            "exact": exact,
-        }
+        whole = self.step([value], [view], options, exact=exact)
         is_pointwise = all(node["op"] in ("constant", "pointwise") for node in self._nodes)
         arrange = grid.pointwise if is_pointwise else grid.batches
-        return [Step("graph", views, parameters) for views in arrange([*self._views, view])]
+        return [dataclasses.replace(whole, views=views) for views in arrange(whole.views)]
 
 
 @dataclasses.dataclass(frozen=True)

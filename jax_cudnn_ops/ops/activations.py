@@ -150,6 +150,11 @@ class Activation:
             raise ValueError(f"{op}: coef must not be negative, got {coef}. Pass the ceiling.")
         return cls(kind, float(coef))
 
+    @classmethod
+    def after(cls, op: str, kind: Any) -> "Activation":
+        """From another op's `activation=`."""
+        return cls.parse(op, "activation", "identity" if kind is None else kind)
+
     def result_dtype(self, dtype: np.dtype) -> np.dtype:
         if self.kind == "identity":
             return dtype
@@ -173,6 +178,25 @@ class Activation:
             raise UnsupportedError(limit)
         operands = [as_operand(x, dtype) for x in addends]
         return _activate(*operands, function=self, dtype=dtype, options=options)
+
+    @property
+    def is_read_off_its_result(self) -> bool:
+        """Whether `tangent` serves."""
+        return self.kind in ("identity", "relu")
+
+    def tangent(self, result: Array, tangents: Sequence[Array], options: Options) -> Array:
+        """The tangent of `apply`, given those of its addends."""
+        tangent = _total_tangent(result, tangents, options)
+        if self.kind == "identity":
+            return tangent
+        return _gradient(tangent, result, function=self, dtype=result.dtype, options=options)
+
+    def on_graph(self, x: Value) -> Value:
+        if self.kind == "complement":
+            return x * -1 + 1
+        return (
+            x if self.kind == "identity" else formulas.graph_value(self.kind, float(self.coef), x)
+        )
 
     def __call__(self, x: Array) -> Array:
         coef = self.coef.astype(x.dtype) if isinstance(self.coef, Array) else self.coef
@@ -241,15 +265,18 @@ _gradient = Op("activation_gradient", _gradient_reference, _gradient_route)
 _gradient.def_batch(_gradient, broadcasts=True)
 
 
+def _total_tangent(result: Array, tangents: Sequence[Array | None], options: Options) -> Array:
+    tangent = polynomial([[t] for t in tangents if t is not None], result.dtype, options)
+    return broadcast_as(tangent, jax.typeof(result), options)
+
+
 @_activate.def_jvp
 def _jvp(
     result: Array, addends: Sequence[Array], tangents: Sequence[Array | None], **params: Any
 ) -> Array:
-    dtype, options = params["dtype"], params["options"]
-    tangent = polynomial([[t] for t in tangents if t is not None], dtype, options)
-    # relu's result is positive where its argument is, and the next layer keeps the result anyway.
-    at = [result] if params["function"].kind == "relu" else addends
-    return _gradient(broadcast_as(tangent, jax.typeof(result), options), *at, **params)
+    # The next layer keeps the result anyway.
+    at = [result] if params["function"].is_read_off_its_result else addends
+    return _gradient(_total_tangent(result, tangents, params["options"]), *at, **params)
 
 
 @_gradient.def_transpose

@@ -47,7 +47,7 @@ def band_bias(
             f"{op}: bias must have shape ({x.shape[band]},) to match axis {axis} of x {x.shape}, "
             f"got {bias.shape}. {_bias_hint(x, bias, band)}"
         )
-    function = Activation.parse(op, "activation", "identity" if activation is None else activation)
+    function = Activation.after(op, activation)
     dtype = function.result_dtype(jnp.result_type(x, bias))
     addends = [x, jnp.expand_dims(bias, [i for i in range(x.ndim) if i != band])]
     compute = functools.partial(function.apply, addends, dtype)

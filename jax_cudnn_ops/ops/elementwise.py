@@ -32,7 +32,7 @@ class Formula:
 
     graph: Callable[..., Value]
     """`(*values) -> value`"""
-    legacy: Callable[..., Array]
+    legacy: Callable[..., Array] | None = None
     """`(*arrays) -> array`, made of the calls in `legacy.py`"""
 
 
@@ -42,7 +42,7 @@ def run(context: Context, formula: Formula, operands: Sequence[Array], dtype: np
 
     def kernel(*slices: Array) -> Array:
         tiled = _stack_slabs(_as_three_axes(slices))
-        if FLOAT64 in (dtype, *(x.dtype for x in tiled)):
+        if formula.legacy and FLOAT64 in (dtype, *(x.dtype for x in tiled)):
             return formula.legacy(*(x.astype(FLOAT64) for x in tiled)).astype(dtype)
         graph = Graph(*(View.packed(index, x.shape) for index, x in enumerate(tiled)))
         output = View.packed(len(tiled), tiled[0].shape)

@@ -1,9 +1,12 @@
-"""Calls of cuDNN's legacy tensor routines on arrays of three axes."""
+"""Calls of cuDNN's routines outside the graph API. Those of tensors take three axes."""
+
+from collections.abc import Sequence
 
 from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import custom_call
 from jax_cudnn_ops.core.program import Step, View
+from jax_cudnn_ops.core.sharding import check_size
 from jax_cudnn_ops.ops.shapes import type_of
 
 _SLICES, _RESULTS = 12, 16384
@@ -42,6 +45,22 @@ def reduce(mode: str, x: Array) -> tuple[Array, int]:
     workspace_bytes = outer * rows * columns * x.dtype.itemsize
     reduced = custom_call.run(steps, [x], result, workspace_bytes=workspace_bytes)
     return reduced, slices * rows * fold
+
+
+def layer(
+    routine: str,
+    operands: Sequence[Array],
+    results: Sequence[ShapeDtypeStruct],
+    *,
+    channels_first: bool | Sequence[bool],
+    **parameters: object,
+) -> list[Array]:
+    """A routine of `xla_ffi/layers.cc`. `channels_first` is for all arrays, or for each."""
+    shapes = [x.shape for x in operands] + [y.shape for y in results]
+    check_size(*operands, *results)
+    layouts = [channels_first] * len(shapes) if isinstance(channels_first, bool) else channels_first
+    views = [View.image(i, shape, channels_first=layouts[i]) for i, shape in enumerate(shapes)]
+    return custom_call.run_many([Step(routine, views, parameters)], operands, results)
 
 
 def _call(

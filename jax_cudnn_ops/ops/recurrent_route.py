@@ -5,7 +5,6 @@ algorithm. So it runs every row at full length, and ragged rows are arranged aro
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,8 +14,9 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cudnn_ops.core import custom_call, reserve
 from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64
 from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core.primitive import Context
 from jax_cudnn_ops.core.program import Step, View
-from jax_cudnn_ops.core.reserve import Arrays
+from jax_cudnn_ops.core.reserve import Arrays, Saved
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.core.sharding import MAX_ELEMENTS
 from jax_cudnn_ops.ops.recurrent_scan import Cell, State, Weights, scan
@@ -115,8 +115,8 @@ def _widest_row(features: int, hidden: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Routine:
-    """A `reserve.Routine`. Its operands are `x`, the state and the weights."""
+class _Routine(reserve.Routine):
+    """Its operands are `x`, the state and the weights."""
 
     cell: Cell
     is_projected: bool
@@ -140,32 +140,29 @@ class _Routine:
         y, last = scan(self.cell, *self._unpack(operands))
         return [y, *last]
 
-    def reserve_bytes(self, *operands: Array) -> int:
+    def reference_reserve(self, operands: Arrays, results: Arrays) -> Array:
+        return jnp.zeros_like(results[0], jnp.uint8, shape=(self._reserve_bytes(operands),))
+
+    def _reserve_bytes(self, operands: Arrays) -> int:
         x, state, _ = self._unpack(operands)
         per_step = {"lstm": 5, "gru": 6}.get(self.cell.kind, 1) * state[-1].size
         per_step += sum(s.size for s in state) * self.is_projected
         return custom_call.aligned(len(x) * per_step * x.dtype.itemsize + 512)
 
-    def forward(self, *operands: Array, training: bool) -> list[Array]:
+    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
         x, state, _ = self._unpack(operands)
         results = {"y": ShapeDtypeStruct((*x.shape[:2], state[0].shape[1]), x.dtype)}
         results |= {
             f"last_{name}": type_of(s) for name, s in zip(self.state_names, state, strict=True)
         }
         if training:
-            results["reserve"] = ShapeDtypeStruct((self.reserve_bytes(*operands),), jnp.uint8)
+            results["reserve"] = ShapeDtypeStruct((self._reserve_bytes(operands),), jnp.uint8)
         inputs = self._inputs(operands)
         passes = {"training" if training else "inference": [*inputs, *results]}
         return list(self._call(operands, passes, inputs, results).values())
 
-    def backward(
-        self,
-        operands: Arrays,
-        results: Arrays,
-        reserve: Array,
-        cotangents: Arrays,
-        wanted: Sequence[int],
-    ) -> list[Array]:
+    def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> list[Array]:
+        operands, results, reserve, wanted = saved
         weights, data = self._unpack(operands)[2], ["x", *self.state_names]
         seeds = ["d_y", *(f"d_last_{name}" for name in self.state_names)]
         inputs = self._inputs(operands) | dict(zip(seeds, cotangents, strict=True))
@@ -182,7 +179,7 @@ class _Routine:
         gradients = [found[f"d_{name}"] for name in data]
         if "d_weights" in found:
             gradients += _unpack_weights(found["d_weights"], weights)
-        return [gradients[index] for index in wanted]
+        return gradients
 
     def _unpack(self, operands: Arrays) -> tuple[Array, State, Weights]:
         end = 1 + len(self.state_names)

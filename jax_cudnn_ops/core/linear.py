@@ -1,0 +1,67 @@
+"""The primitive for a linear map of each item of a batch. It is its own transpose."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core.primitive import Context, Op
+from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.core.sharding import MAX_BATCH, map_groups
+
+
+class LinearMap(abc.ABC):
+    """A hashable description of one op. Its operand and its result have the batch first."""
+
+    @abc.abstractmethod
+    def reference(self, x: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def forward(self, options: Options, x: Array, shape: Shape) -> Array:
+        """On cuDNN, for a result of this shape."""
+
+    @abc.abstractmethod
+    def transposed(self, options: Options, y: Array, shape: Shape) -> Array:
+        """On cuDNN, for a result of this shape."""
+
+    def __call__(self, x: Array, options: Options) -> Array:
+        return _apply(x, map=self, item=x.shape[1:], transposed=False, options=options)
+
+    def __str__(self) -> str:
+        return type(self).__name__.strip("_")  # Keeps printed jaxprs short.
+
+
+def _reference(x: Array, *, map: LinearMap, item: Shape, transposed: bool) -> Array:
+    if not transposed:
+        return map.reference(x)
+    return jax.linear_transpose(map.reference, jnp.zeros_like(x, shape=(x.shape[0], *item)))(x)[0]
+
+
+def _route(context: Context, x: Array, *, map: LinearMap, item: Shape, transposed: bool) -> Array:
+    result = jax.eval_shape(lambda x: _reference(x, map=map, item=item, transposed=transposed), x)
+    kernel = map.transposed if transposed else map.forward
+    parts = map_groups(
+        lambda x: kernel(context.options, x, (len(x), *result.shape[1:])),
+        [x],
+        shards=context.shards(len(x)),
+        elements=max(x.size, result.size),
+        most_rows=MAX_BATCH,
+    )
+    return parts.reshape(result.shape)
+
+
+_apply = Op("linear_map", _reference, _route)
+
+
+@_apply.def_linear
+def _transpose(cotangent: Array, x: Any, *, transposed: bool, **params: Any) -> Array:
+    return _apply(cotangent, transposed=not transposed, **params)
+
+
+@_apply.def_batch
+def _fold_into_batch(x: Array, **params: Any) -> Array:
+    y = _apply(lax.collapse(x, 0, 2), **params)
+    return y.reshape(*x.shape[:2], *y.shape[1:])

@@ -1,0 +1,175 @@
+"""One call of a norm: its checked arguments, and their way to a routine or to the formulas."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_cudnn_ops.core import arguments, reserve, sharding
+from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core.dispatch import Objection, dispatch
+from jax_cudnn_ops.core.dtypes import FLOAT32, FLOAT64, accumulator
+from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.ops import norm_formulas
+from jax_cudnn_ops.ops.activations import Activation
+from jax_cudnn_ops.ops.norm_route import Norm
+from jax_cudnn_ops.ops.shapes import kept
+
+Axes = tuple[int, ...]
+_ARRAYS = ("x", "scale", "bias", "residual", "mean", "var")
+
+
+@dataclasses.dataclass(frozen=True)
+class NormCall:
+    """All its arrays have the rank of `x`. Parameters span the axes in `features`."""
+
+    op: str
+    x: Array
+    features: Axes
+    epsilon: float | Array
+    function: Activation
+    scale: Array | None = None
+    bias: Array | None = None
+    residual: Array | None = None
+    mean: Any = None
+    var: Any = None
+
+    @classmethod
+    def parse(
+        cls,
+        op: str,
+        x: Any,
+        axis: Any,
+        scale: Any,
+        bias: Any,
+        epsilon: Any,
+        residual: Any = None,
+        activation: Any = None,
+    ) -> "NormCall":
+        x = arguments.inexact(arguments.real(op, "x", x))
+        if residual is not None:
+            residual = arguments.real(op, "residual", residual).astype(x.dtype)
+            if residual.shape != x.shape:
+                raise ValueError(
+                    f"{op}: residual must have the shape of x {x.shape}, got {residual.shape}. "
+                    "Broadcast it first."
+                )
+        features = tuple(sorted(arguments.axes(op, axis, x.shape)))
+        epsilon = arguments.coefficient(op, "epsilon", epsilon)
+        call = cls(op, x, features, epsilon, Activation.after(op, activation), residual=residual)
+        given = {"scale": scale, "bias": bias}
+        return call.with_parameters(**{k: value for k, value in given.items() if value is not None})
+
+    @classmethod
+    def parse_items(cls, op: str, x: Any, axis: Any, *rest: Any, **named: Any) -> "NormCall":
+        """For a norm of each item, with one axis of channels."""
+        shape = arguments.array(op, "x", x).shape
+        if arguments.axis(op, axis, shape) == 0:
+            raise ValueError(
+                f"{op}: the channel axis must follow the batch axis, got axis {axis} of x {shape}. "
+                "Add a batch axis with x[None], or pass another axis."
+            )
+        return cls.parse(op, x, axis, *rest, **named)
+
+    @property
+    def feature_shape(self) -> Shape:
+        return tuple(self.x.shape[axis] for axis in self.features)
+
+    @property
+    def other_axes(self) -> Axes:
+        return tuple(axis for axis in range(self.x.ndim) if axis not in self.features)
+
+    @property
+    def addends(self) -> list[Array]:
+        return [a for a in (self.bias, self.residual) if a is not None]
+
+    def with_parameters(self, **values: Any) -> "NormCall":
+        for name, value in values.items():
+            array = arguments.real(self.op, name, value)
+            if array.shape != self.feature_shape:
+                raise ValueError(
+                    f"{self.op}: {name} must have shape {self.feature_shape} to match axes "
+                    f"{self.features} of x {self.x.shape}, got {array.shape}. "
+                    "Pass one value for each channel, and check where the channels lie."
+                )
+            values[name] = jnp.expand_dims(array.astype(accumulator(self.x.dtype)), self.other_axes)
+        return dataclasses.replace(self, **values)
+
+    def map(self, f: Callable[[Array], Array]) -> "NormCall":
+        return dataclasses.replace(self, **jax.tree.map(f, self._arrays()))
+
+    def dispatch(
+        self,
+        compute: Callable[["NormCall", Options], Any],
+        implementation: str | None,
+        objection: Objection,
+        *,
+        replicated: int = 0,
+    ) -> Any:
+        def run(options: Options) -> Any:
+            def on_arrays(x: Array, arrays: dict[str, Any]) -> Any:
+                return compute(dataclasses.replace(self, **arrays), options)
+
+            return sharding.keep_sharded(on_arrays, self.x, self._arrays(), replicated=replicated)
+
+        return dispatch(
+            self.op, run, [self.x], implementation, lambda: self._limit() or objection()
+        )
+
+    def suits_a_routine(self, options: Options) -> bool:
+        return options.implementation != "xla" and self.x.size > 0 and self._limit() is None
+
+    def composed(self, axes: Axes, options: Options, **keywords: Any) -> tuple[Array, Array, Array]:
+        return norm_formulas.normalise(
+            self.x,
+            axes,
+            self.scale,
+            self.addends,
+            epsilon=self.epsilon,
+            function=self.function,
+            options=options,
+            **keywords,
+        )
+
+    def rescale(self, x: Array, mean: Array, factor: Array, options: Options) -> Array:
+        factor = factor if self.scale is None else factor * self.scale
+        return norm_formulas.rescale(x, mean, factor, self.addends, self.function, x.dtype, options)
+
+    def on_routine(self, kind: str, outer: Axes, middle: Axes, options: Options) -> list[Array]:
+        """Returns `y`, the mean and the variance, by way of `(outer, middle, features)`."""
+        runs = outer, middle, self.features
+        order, channels = [axis for run in runs for axis in run], math.prod(self.feature_shape)
+        spare = -channels % 8 if kind in ("batch", "instance") else 0
+
+        def arrange(x: Array) -> Array:
+            x = x.transpose(order).reshape([math.prod(x.shape[a] for a in run) for run in runs])
+            return jnp.pad(x, [(0, 0), (0, 0), (0, spare)]) if spare else x
+
+        def parameter(given: Array | None, default: float) -> Array:
+            shape = kept(self.x.shape, self.other_axes)
+            return arrange(jnp.full(shape, default, FLOAT32) if given is None else given)
+
+        relu = kind == "batch" and self.function.kind == "relu"
+        residual = [] if self.residual is None else [self.residual]
+        operands = [arrange(self.x), parameter(self.scale, 1), parameter(self.bias, 0)]
+        operands += map(arrange, residual * relu)
+        routine = Norm(kind, float(self.epsilon), relu, has_residual=len(operands) == 4)
+        y, mean, _, variance = (a[..., :channels] for a in reserve.run(routine, operands, options))
+        y = y.reshape([self.x.shape[axis] for axis in order]).transpose(np.argsort(order))
+        if not relu:
+            y = self.function.apply([y, *residual], y.dtype, options.unless_auto())
+        return [y, mean, variance]
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _ARRAYS}
+
+    def _limit(self) -> str | None:
+        """Why the norm routines cannot serve. Under `"cudnn"` the formulas then run on cuDNN."""
+        if self.x.dtype == FLOAT64:
+            return "cuDNN's norms take no float64"
+        return None if isinstance(self.epsilon, float) else "cuDNN takes epsilon as a constant"

@@ -1,0 +1,116 @@
+"""A norm as sums and elementwise ops: the reference, and the route where cuDNN has no routine."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_cudnn_ops.core.dtypes import accumulator
+from jax_cudnn_ops.core.primitive import Context, Op, jvp_of
+from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.graph import Value
+from jax_cudnn_ops.ops import elementwise
+from jax_cudnn_ops.ops.activations import Activation
+from jax_cudnn_ops.ops.polynomial import polynomial
+from jax_cudnn_ops.ops.summation import total
+
+_SAMPLE = 8
+
+
+def normalise(
+    x: Array,
+    axes: tuple[int, ...],
+    scale: Array | None,
+    addends: Sequence[Array],
+    *,
+    epsilon: float | Array,
+    function: Activation,
+    options: Options,
+    centred: bool = True,
+    axis_name: Any = None,
+) -> tuple[Array, Array, Array]:
+    """Returns `y`, the mean and the variance, which keep their axes. Operands have one rank."""
+    wide = accumulator(x.dtype)
+
+    def mean(x: Array) -> Array:
+        local = total(x, axes, options, divisor=math.prod(x.shape[axis] for axis in axes))
+        return local if axis_name is None else lax.pmean(local, axis_name)
+
+    if centred:
+        # Any shift gives the same function. One near the mean keeps the variance from cancelling.
+        shift = mean(_sample(lax.stop_gradient(x), axes))
+        distance = polynomial([[x], [-shift]], wide, options)
+        offset = mean(distance)
+    else:
+        distance = x
+        shift = offset = jnp.zeros((1,) * x.ndim, wide)
+    variance = mean(polynomial([[distance, distance]], wide, options)) - offset * offset
+    variance = jnp.where(variance < 0, 0, variance)
+    factor = lax.rsqrt(variance + epsilon) * (1 if scale is None else scale)
+    y = rescale(distance, offset, factor, addends, function, x.dtype, options)
+    return y, shift + offset, variance
+
+
+def _sample(x: Array, axes: tuple[int, ...]) -> Array:
+    """A part whose mean lies within `sqrt(_SAMPLE)` deviations of the whole's.
+
+    That saves most of a pass over memory, unless the axis is the last, whose rows XLA keeps on
+    the chip. The first axis may be sharded.
+    """
+    inner = [axis for axis in axes if axis and isinstance(x.shape[axis], int)]
+    if not inner or inner == [x.ndim - 1]:
+        return x
+    axis = next((axis for axis in inner if x.shape[axis] >= _SAMPLE), inner[0])
+    return lax.slice_in_dim(x, 0, -(-x.shape[axis] // _SAMPLE), axis=axis)
+
+
+def rescale(
+    x: Array,
+    mean: Array,
+    factor: Array,
+    addends: Sequence[Array],
+    function: Activation,
+    dtype: np.dtype,
+    options: Options,
+) -> Array:
+    """`function((x - mean) * factor + addends)` in one pass."""
+    return _rescale(x, -mean, factor, *addends, function=function, dtype=dtype, options=options)
+
+
+def _in_steps(
+    x: Array,
+    shift: Array,
+    factor: Array,
+    *addends: Array,
+    function: Activation,
+    dtype: np.dtype,
+    options: Options,
+) -> Array:
+    wide = accumulator(dtype)
+    scaled = polynomial([[polynomial([[x], [shift]], wide, options), factor]], wide, options)
+    return function.apply([scaled, *addends], dtype, options)
+
+
+def _route(context: Context, *operands: Array, function: Activation, dtype: np.dtype) -> Array:
+    if dtype.itemsize == 8:  # The legacy routines fuse nothing.
+        return _in_steps(*operands, function=function, dtype=dtype, options=context.options)
+
+    def on_graph(x: Value, shift: Value, factor: Value, *addends: Value) -> Value:
+        return function.on_graph(functools.reduce(operator.add, addends, (x + shift) * factor))
+
+    x = jnp.broadcast_to(operands[0], jnp.broadcast_shapes(*(a.shape for a in operands)))
+    return elementwise.run(context, elementwise.Formula(on_graph), [x, *operands[1:]], dtype)
+
+
+_rescale = Op("rescale", functools.partial(_in_steps, options=Options("xla")), _route)
+_rescale.def_batch(_rescale, broadcasts=True)
+
+
+@_rescale.def_value_and_jvp
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
+    return jvp_of(functools.partial(_in_steps, **params), operands, tangents)

@@ -1,0 +1,171 @@
+"""Batch, instance, layer and RMS norm on the graph API."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_cudnn_ops.core import custom_call, reserve, sharding
+from jax_cudnn_ops.core.dtypes import FLOAT32
+from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core.primitive import Context
+from jax_cudnn_ops.core.program import View
+from jax_cudnn_ops.core.reserve import Arrays, Saved
+from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.graph import Graph, Value
+from jax_cudnn_ops.ops.activations import Activation
+from jax_cudnn_ops.ops.norm_formulas import normalise
+from jax_cudnn_ops.ops.shapes import kept, type_of
+
+_AXES = {"batch": (0, 1), "instance": (1,), "layer": (2,), "rms": (2,)}
+_PARTIAL_SUMS = 1024  # For each channel: the most that a plan keeps in its workspace.
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm(reserve.Routine):
+    """Takes `x (N, M, C)`, scale and bias `(1, 1, C)`, and if it `has_residual` that.
+
+    Gives `y`, the mean, the inverse deviation and the variance. Those carry no gradient, and only a
+    batch norm's variance is exact. With `relu`, a batch norm's reserve has a bit for each `y > 0`.
+    """
+
+    kind: str
+    epsilon: float
+    relu: bool = False
+    has_residual: bool = False
+
+    @property
+    def operand_axes(self) -> reserve.Axes:
+        return [self.result_axes[0], None, None] + [None] * self.has_residual
+
+    @property
+    def result_axes(self) -> reserve.Axes:
+        return [None if self.kind == "batch" else 0] * 4
+
+    def reference(self, *operands: Array) -> list[Array]:
+        return self.compose(Options("xla"), *operands)
+
+    def reference_reserve(self, operands: Arrays, results: Arrays) -> Array:
+        if not self.relu:
+            return super().reference_reserve(operands, results)
+        return jnp.packbits(results[0].ravel() > 0, bitorder="little")
+
+    def compose(self, options: Options, x: Array, scale: Array, *addends: Array) -> list[Array]:
+        y, mean, variance = normalise(
+            x,
+            _AXES[self.kind],
+            scale,
+            addends[self.kind == "rms" :],
+            epsilon=self.epsilon,
+            function=Activation.after("norm", "relu" if self.relu else None),
+            options=options,
+            centred=self.kind != "rms",
+        )
+        mean = jnp.zeros_like(variance) + mean
+        return [y, *lax.stop_gradient([mean, lax.rsqrt(variance + self.epsilon), variance])]
+
+    def simpler(self) -> reserve.Routine | None:
+        return _Composed(**dataclasses.asdict(self))
+
+    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
+        x, scale, bias, *residual = operands
+        self._check_limits(context, x)
+        statistic = ShapeDtypeStruct(kept(x.shape, _AXES[self.kind]), FLOAT32)
+        if self.kind != "batch":
+            is_rms = self.kind == "rms"
+            call = _Call(self.kind, [x, scale] if is_rms else operands)
+            values = call.add("norm", [self.epsilon, *call.inputs], 3 - is_rms)
+            types = [type_of(x), statistic, statistic][: len(values)]
+            y, *means, inverse = call.run(context.options, values, types)
+            return [y, *(means or [0 * inverse]), inverse, inverse**-2 - self.epsilon]
+
+        # With a momentum of 1 the next running variance is the batch's, unbiased.
+        zeros = custom_call.constant(0, 2 * scale.size, FLOAT32)
+        call = _Call(self.kind, [x, scale, bias, *residual], running=zeros)
+        x_, scale_, bias_, *residual_, old_mean, old_variance = call.inputs
+        inputs: Any = [self.epsilon, x_, scale_, bias_, old_mean, old_variance, 1.0]
+        y_, *statistics = call.add("norm", inputs, 5)
+        y_ = y_ + residual_[0] if residual else y_
+        y_ = y_.apply("RELU_FWD") if self.relu else y_
+        values, types = [y_, *statistics], [type_of(x), *[statistic] * 4]
+        if self.relu and training:
+            values.append(y_ > 0)
+            types.append(ShapeDtypeStruct((x.size // 8,), jnp.uint8))
+        y, mean, inverse, _, unbiased, *mask = call.run(context.options, values, types)
+        return [y, mean, inverse, unbiased * (1 - scale.size / x.size), *mask]
+
+    def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> Sequence[Any]:
+        (x, scale, bias, *_), (_, mean, inverse, _) = saved.operands, saved.results
+        self._check_limits(context, x)
+        is_rms = self.kind == "rms"
+        operands = [cotangents[0], x, scale, *([inverse] if is_rms else [mean, inverse])]
+        call = _Call(self.kind, [*operands, saved.reserve] if self.relu else operands)
+        dy, *rest = call.inputs[: len(operands)]
+        if self.relu:
+            dy = dy.apply("MUL", call.inputs[-1], dtype=x.dtype.name)
+        values = call.add("norm_backward", [dy, *rest], 3 - is_rms) + [dy] * self.has_residual
+        types = [type_of(a) for a in saved.operands[: len(values)]]
+        return call.run(context.options, values, types) + [0 * bias] * is_rms
+
+    def _check_limits(self, context: Context, x: Array) -> None:
+        sharding.check_size(x)
+        if self.kind == "batch" and context.devices > 1:
+            raise UnsupportedError("cuDNN's batch norm sees only its own device")
+        if math.prod(x.shape[axis] for axis in _AXES[self.kind]) == 1:
+            raise UnsupportedError("cuDNN takes no norm of one element")
+
+
+class _Composed(Norm):
+    """The same norm out of sums and elementwise ops, which also work across devices."""
+
+    def simpler(self) -> None:
+        return None
+
+    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
+        return self.compose(context.options.unless_auto(), *operands)
+
+    def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> Sequence[Any]:
+        options = context.options.unless_auto()
+        _, pullback = jax.vjp(lambda *arrays: self.compose(options, *arrays)[0], *saved.operands)
+        return pullback(cotangents[0])
+
+
+class _Call:
+    """A graph over whole arrays. Those of bytes are masks, and `running` holds two statistics."""
+
+    def __init__(self, kind: str, operands: Arrays, running: Array | None = None) -> None:
+        self._kind, self._operands = kind, list(operands)
+        views = [self._view(index, x) for index, x in enumerate(operands)]
+        if running is not None:
+            channels = operands[0].shape[2]
+            mean = View.image(len(operands), (1, 1, 1, channels))
+            views += [mean, dataclasses.replace(mean, offset=channels)]
+            self._operands.append(running)
+        self._views, self._graph = views, Graph(*views)
+        self.inputs = self._graph.inputs
+
+    def add(self, op: str, inputs: Sequence[Value | float], results: int) -> list[Value]:
+        return self._graph.add_many(op, inputs, results, kind=self._kind)
+
+    def run(
+        self, options: Options, values: Sequence[Value], types: Sequence[ShapeDtypeStruct]
+    ) -> list[Array]:
+        outputs = [self._view(index, y) for index, y in enumerate(types, len(self._operands))]
+        masks = [i for i, view in enumerate([*self._views, *outputs]) if len(view.dims) == 1]
+        step = self._graph.tuned_step(values, outputs, options, masks=masks)
+        items, length, channels = self._operands[0].shape
+        sums = min(items * length, _PARTIAL_SUMS) + items * (self._kind == "instance")
+        workspace_bytes = custom_call.optional_workspace(options, 2**20 + 8 * sums * channels)
+        return custom_call.run_many([step], self._operands, types, workspace_bytes=workspace_bytes)
+
+    def _view(self, buffer: int, x: Any) -> View:
+        if x.dtype == jnp.uint8:
+            return View.packed(buffer, x.shape)
+        items, length, channels = x.shape
+        if self._kind == "batch":
+            items, length = 1, items * length
+        return View.image(buffer, (items, length, 1, channels))

@@ -1,0 +1,208 @@
+"""Max and average pooling."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from jax.typing import ArrayLike
+
+from jax_cudnn_ops.core import arguments, reserve
+from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core.dispatch import dispatch
+from jax_cudnn_ops.core.dtypes import accumulator
+from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core.linear import LinearMap
+from jax_cudnn_ops.core.primitive import Context
+from jax_cudnn_ops.core.reserve import Arrays, Saved
+from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.core.sharding import map_items, vary_together
+from jax_cudnn_ops.ops import legacy, windows
+from jax_cudnn_ops.ops.windows import Images, Padding, PerAxis, Window
+
+
+def max_pool(
+    inputs: ArrayLike,
+    window_shape: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "VALID",
+    *,
+    channels_first: bool = False,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns the maximum of each window, as Flax does. The first maximum takes the gradient.
+
+    Args:
+        inputs: `(*batch, *spatial, C)`.
+        window_shape: one size for each of 1 to 3 spatial axes.
+        strides: an int, or one for each spatial axis. By default 1.
+        padding: `"SAME"`, `"VALID"`, an int, or for each axis an int or a `(low, high)` pair.
+        channels_first: whether the arrays are `(*batch, C, *spatial)`.
+
+    Example:
+        >>> print(jco.max_pool(jnp.array([[0.0], [1.0], [9.0], [3.0]]), (2,), 2)[:, 0])
+        [1. 9.]
+    """
+    op = "max_pool"
+    x = arguments.real(op, "inputs", inputs)
+    images, window = _parse(op, x, window_shape, strides, padding, channels_first)
+
+    def compute(options: Options) -> Array:
+        return images.apply(lambda x: reserve.run(_Maximum(window), [x], options)[0], x)
+
+    return dispatch(op, compute, [x], implementation, lambda: "XLA pools faster than cuDNN")
+
+
+def avg_pool(
+    inputs: ArrayLike,
+    window_shape: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "VALID",
+    count_include_pad: bool = True,
+    *,
+    channels_first: bool = False,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns the mean of each window, as Flax does.
+
+    Padding counts as zeros if `count_include_pad`. The other arguments are those of `max_pool`.
+
+    Example:
+        >>> print(jco.avg_pool(jnp.array([[1.0], [3.0]]), (2,), 1, "SAME", False)[:, 0])
+        [2. 3.]
+    """
+    op = "avg_pool"
+    x = arguments.inexact(arguments.array(op, "inputs", inputs))
+    images, window = _parse(op, x, window_shape, strides, padding, channels_first)
+
+    def compute(options: Options) -> Array:
+        def pool(x: Array) -> Array:
+            y = _Average(window)(x, options)
+            if count_include_pad or not any(map(any, window.padding)):
+                return y
+            ones = jnp.ones((1, *window.sizes, 1), accumulator(x.dtype))
+            return (y.astype(ones.dtype) / _Average(window).reference(ones)).astype(x.dtype)
+
+        return images.apply(pool, x)
+
+    return dispatch(op, compute, [x], implementation, lambda: "XLA pools faster than cuDNN")
+
+
+def _parse(
+    op: str, x: Array, window_shape: Any, strides: Any, padding: Any, channels_first: bool
+) -> tuple[Images, Window]:
+    shape = windows.window_shape(op, window_shape)
+    images = Images.parse(op, "inputs", x, len(shape), channels_first)
+    window = Window.parse(op, shape, images.sizes, 1 if strides is None else strides, padding)
+    if any(isinstance(n, int) and n < 0 for pair in window.padding for n in pair):
+        raise ValueError(
+            f"{op}: padding must not be negative, got {window.padding}. Slice the inputs instead."
+        )
+    return images, window
+
+
+def _reduce(window: Window, operands: Any, start: Any, combine: Any) -> Any:
+    padding = ((0, 0), *window.padding, (0, 0))
+    return lax.reduce_window(
+        operands, start, combine, (1, *window.shape, 1), (1, *window.strides, 1), padding
+    )
+
+
+def _pool(operands: Arrays, shape: Shape, geometry: dict[str, Shape], **parameters: Any) -> Array:
+    result = ShapeDtypeStruct(shape, operands[0].dtype)
+    window = {name: geometry[name] for name in ("window", "padding", "strides")}
+    return legacy.layer("pool", operands, [result], channels_first=False, **window, **parameters)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Average(LinearMap):
+    """Padding counts."""
+
+    window: Window
+
+    def reference(self, x: Array) -> Array:
+        sums = _reduce(self.window, x.astype(accumulator(x.dtype)), 0.0, lax.add)
+        return (sums / math.prod(self.window.shape)).astype(x.dtype)
+
+    def forward(self, options: Options, x: Array, shape: Shape) -> Array:
+        geometry, padding = self.window.for_cudnn()
+        return _pool([windows.pad(x, padding)], shape, geometry, mode="average", backward=False)
+
+    def transposed(self, options: Options, y: Array, shape: Shape) -> Array:
+        geometry, padding = self.window.for_cudnn()
+        padded = windows.padded_shape(shape, padding)
+        return windows.unpad(_pool([y], padded, geometry, mode="average", backward=True), padding)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
+def _maximum(window: Window, x: Array) -> Array:
+    if x.dtype == bool:
+        return _reduce(window, x, False, lax.max)
+    lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    return _reduce(window, x, np.array(lowest, x.dtype), lax.max)
+
+
+@_maximum.defjvp
+def _first_maximum(window: Window, primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
+    """JAX's own rule rounds float64 tangents, and may give the gradient to padding."""
+    (x,), (tangent,) = primals, tangents
+    y = _maximum(window, x)
+    (batch, *_, channels), count = x.shape, math.prod(window.sizes)
+    if 0 in (x.size, y.size):
+        return y, jnp.zeros_like(y)
+
+    def first_larger(a: Arrays, b: Arrays) -> tuple[Array, Array]:
+        is_tied = (a[0] == b[0]) | (jnp.isnan(a[0]) & jnp.isnan(b[0]))
+        keep = jnp.where(is_tied, a[1] < b[1], (a[0] > b[0]) | jnp.isnan(a[0]))
+        return jnp.where(keep, a[0], b[0]), jnp.where(keep, a[1], b[1])
+
+    places = jnp.arange(count, dtype=jnp.int32).reshape(*window.sizes, 1)
+    operands = vary_together([lax.stop_gradient(x), jnp.broadcast_to(places, x.shape)])
+    start = jnp.full_like(x, -np.inf, shape=()), jnp.full_like(x, count, jnp.int32, shape=())
+    _, chosen = _reduce(window, tuple(operands), start, first_larger)
+    picked = jnp.take_along_axis(
+        tangent.astype(accumulator(x.dtype)).reshape(batch, count, channels),
+        chosen.reshape(batch, math.prod(window.output_sizes), channels),
+        axis=1,
+        fill_value=0,
+    )
+    return y, picked.reshape(y.shape).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Maximum(reserve.Routine):
+    window: Window
+
+    operand_axes = (0,)
+
+    def reference(self, *operands: Array) -> list[Array]:
+        return [_maximum(self.window, *operands)]
+
+    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
+        (x,) = operands
+
+        def kernel(x: Array) -> Array:
+            return self._call([x], (len(x), *self.window.output_sizes, x.shape[-1]), backward=False)
+
+        y = map_items(kernel, [x], math.prod(self.window.output_sizes) * x.shape[-1])
+        # cuDNN starts from the lowest finite number, and so never gives minus infinity.
+        return [jnp.where(y == jnp.finfo(y.dtype).min, _maximum(self.window, x), y)]
+
+    def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> list[Array]:
+        def kernel(y: Array, x: Array, dy: Array) -> Array:
+            return self._call([y, x, dy], x.shape, backward=True)
+
+        return [map_items(kernel, [*saved.results, *saved.operands, *cotangents])]
+
+    def _call(self, operands: Arrays, shape: Shape, *, backward: bool) -> Array:
+        """The last windows may overhang, so cuDNN needs only the low padding."""
+        window = self.window
+        if any(max(pair) >= size for pair, size in zip(window.padding, window.shape, strict=True)):
+            raise UnsupportedError("cuDNN takes no window that lies wholly in padding")
+        even = dataclasses.replace(window, padding=tuple((low, low) for low, _ in window.padding))
+        return _pool(operands, shape, even.for_cudnn()[0], mode="max", backward=backward)

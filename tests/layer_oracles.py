@@ -1,0 +1,76 @@
+"""The layers in plain NumPy. Images are `(N, *spatial, C)`, and padding is pairs."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+
+def windows(x, shape, strides=1, padding=0, dilation=1, fill=0):
+    """Returns `(N, *windows, C, places)`."""
+    rank = len(shape)
+    strides, dilation = (np.broadcast_to(n, rank) for n in (strides, dilation))
+    x = np.pad(x, [(0, 0), *np.broadcast_to(padding, (rank, 2)), (0, 0)], constant_values=fill)
+    views = sliding_window_view(x, (np.array(shape) - 1) * dilation + 1, range(1, rank + 1))
+    steps = [slice(None, None, n) for n in (1, *strides, 1, *dilation)]
+    return views[tuple(steps)].reshape(*views[tuple(steps)].shape[: rank + 2], -1)
+
+
+def conv(x, w, groups=1, **geometry):
+    patches = windows(x, w.shape[:-2], **geometry)
+    pairs = zip(np.split(patches, groups, -2), np.split(w, groups, -1), strict=True)
+    return np.concatenate(
+        [np.einsum("...cp,pco->...o", a, b.reshape(-1, *b.shape[-2:])) for a, b in pairs], -1
+    )
+
+
+def conv_transpose(x, w, strides=1, crop=0, dilation=1, groups=1):
+    """Adds a copy of the kernel for each input, then crops. Negative `crop` pads."""
+    rank = x.ndim - 2
+    strides, dilation = (np.broadcast_to(n, rank) for n in (strides, dilation))
+    sizes = (np.array(x.shape[1:-1]) - 1) * strides + (np.array(w.shape[:-2]) - 1) * dilation + 1
+    y = np.zeros((len(x), *sizes, w.shape[-2] * groups))
+    for place in np.ndindex(w.shape[:-2]):
+        pairs = zip(np.split(x, groups, -1), np.split(w[place], groups, -1), strict=True)
+        start = place * dilation
+        at = map(slice, start, start + (np.array(x.shape[1:-1]) - 1) * strides + 1, strides)
+        y[(slice(None), *at)] += np.concatenate([a @ b.T for a, b in pairs], -1)
+    crop = np.broadcast_to(crop, (rank, 2))
+    y = np.pad(y, [(0, 0), *np.maximum(-crop, 0), (0, 0)])
+    return y[(slice(None), *(slice(low, -high or None) for low, high in np.maximum(crop, 0)))]
+
+
+def standardise(x, axes, epsilon=1e-6):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
+
+
+def softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def local_response_norm(x, size, alpha, beta, k):
+    squares = windows(x.reshape(-1, x.shape[-1], 1) ** 2, [size], 1, (size // 2, (size - 1) // 2))
+    return x / (k + alpha * squares.mean(-1).reshape(x.shape)) ** beta
+
+
+def divisive_norm(x, means, size, alpha, beta, k):
+    around = windows(x, [size] * (x.ndim - 2), 1, ((size - 1) // 2, size // 2), fill=np.nan)
+    return x / (k + alpha * np.nan_to_num((around - means[..., None]) ** 2).mean(-1)) ** beta
+
+
+def centres(size, align_corners):
+    return np.linspace(-1, 1, size) if align_corners else (2 * np.arange(size) + 1) / size - 1
+
+
+def affine_grid(theta, size, align_corners):
+    ys, xs = np.meshgrid(*(centres(n, align_corners) for n in size), indexing="ij")
+    return np.einsum("nij,jhw->nhwi", theta, np.stack([xs, ys, np.ones(size)]))
+
+
+def grid_sample(x, grid, align_corners):
+    """Bilinear, with zeros outside: each pixel is a tent."""
+
+    def tents(points, size):
+        at = centres(size, align_corners)
+        return np.maximum(0, 1 - np.abs(points[..., None] - at) / (at[1] - at[0]))
+
+    rows, columns = tents(grid[..., 1], x.shape[1]), tents(grid[..., 0], x.shape[2])
+    return np.einsum("nijh,nijw,nhwc->nijc", rows, columns, x)

@@ -1,0 +1,225 @@
+"""Norms against Flax and PyTorch, far from zero, across devices, and on the kernels."""
+
+from functools import partial
+
+import emulator
+import jax
+import jax.numpy as jnp
+import layer_oracles as oracles
+import numpy as np
+import pytest
+from flax import linen
+from harness import (
+    TOLERANCES,
+    assert_close,
+    check_against_the_reference,
+    lower_for_cuda,
+    normal,
+    skip_auto,
+    steps,
+    targets,
+    value_and_pullback,
+    wide,
+)
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from layer_rows import NORMS
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.core import reserve
+from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.ops.norm_route import Norm
+
+CENTRED = {
+    "batch": (lambda x, *rest: jco.batch_norm(x, *rest, epsilon=1e-6)[0], (0, 1)),
+    "layer": (jco.layer_norm, 2),
+    "instance": (jco.instance_norm, 1),
+    "group": (lambda x, *rest: jco.group_norm(x, 1, *rest), (1, 2)),
+}
+
+
+@skip_auto
+@pytest.mark.parametrize("kind", CENTRED)
+def test_the_variance_is_stable(kind, implementation):
+    """A one-pass variance would be noise here."""
+    (f, axes), x = CENTRED[kind], 1000 + normal((8, 300, 64)) / 8
+    assert_close(f(x), oracles.standardise(wide(x), axes), 5e-3)
+
+
+@skip_auto
+def test_known_values(implementation):
+    y = jco.layer_norm([1000.0, 1000.1, 1000.2, 1000.3])
+    assert_close(y, [-1.3416, -0.4472, 0.4472, 1.3416], 2e-3)
+    y = jco.local_response_norm([1, 2, 3, 4], 2, alpha=1, beta=1, k=1)
+    assert_close(y, [2 / 3, 4 / 7, 0.4, 8 / 27])
+
+
+@skip_auto
+def test_batch_statistics(implementation, dtype):
+    x = (normal((6, 5, 3)) * [1e-4, 1, 50]).astype(dtype)
+    f = jax.jit(lambda x: jco.batch_norm(x, np.ones(3, "f"), np.zeros(3, "f")))
+    y, mean, var = f(x)
+    assert (y.dtype, var.dtype) == (dtype, jnp.promote_types(dtype, "f"))
+    np.testing.assert_allclose([mean, var], [wide(x).mean((0, 1)), wide(x).var((0, 1))], 1e-4)
+    assert not jax.grad(lambda x: sum(f(x)[1:]).sum())(x).any()
+    assert_close(jco.batch_norm_inference(x, mean, var), y)
+
+
+@skip_auto
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_nan_spoils_its_own_channel(activation, dtype, implementation):
+    x = normal((4, 6, 8), dtype)
+    x[1, 2, 3] = np.nan
+    y, _, var = jco.batch_norm(x, activation=activation)
+    np.testing.assert_array_equal(np.isnan(wide(y)), np.broadcast_to(np.arange(8) == 3, x.shape))
+    np.testing.assert_array_equal(np.isnan(var), np.arange(8) == 3)
+
+
+@skip_auto
+@pytest.mark.parametrize("kind", CENTRED)
+def test_one_element_and_none(kind, implementation):
+    f, parameters = CENTRED[kind][0], [np.full(1, 3.0), np.full(1, 2.0)]
+    y, gradients = value_and_pullback(f, [np.full((1, 1, 1), 5.0), *parameters], [[[1]]])
+    assert [a.item() for a in (y, *gradients)] == [2, 0, 0, 1]
+    assert f(np.ones((0, 2, 1)), *parameters).shape == (0, 2, 1)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("module", "f"),
+    [
+        (linen.BatchNorm(False), lambda *a, **p: jco.batch_norm(*a, **p)[0]),
+        (linen.LayerNorm(), jco.layer_norm),
+        (linen.RMSNorm(), jco.rms_norm),
+        (linen.InstanceNorm(), jco.instance_norm),
+        (linen.GroupNorm(3), partial(jco.group_norm, num_groups=3)),
+    ],
+)
+def test_defaults_are_flaxs(module, f):
+    x = normal((2, 9, 4, 6)) / 300  # Small enough for epsilon to show.
+    variables = module.init(jax.random.key(0), x)
+    variables["params"] = {name: normal(6, seed=len(name)) for name in variables["params"]}
+    assert_close(f(x, **variables["params"]), module.apply(variables, x, mutable=True)[0])
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("size", [1, 4, 5, 20])
+def test_lrn_is_pytorchs(size):
+    torch, x = pytest.importorskip("torch"), 40 * normal((2, 9, 3))
+    expected = torch.nn.functional.local_response_norm(torch.from_numpy(x), size)
+    assert_close(jco.local_response_norm(x, size, axis=1), expected.numpy())
+
+
+@skip_auto
+def test_a_huge_channel_spoils_no_other(implementation):
+    x = normal((3, 12))
+    x[0, 0], x[1, 0] = 1e5, np.nan
+    y = jco.local_response_norm(x, 3, alpha=1.0)
+    assert_close(y[:, 2:], oracles.local_response_norm(wide(x), 3, 1, 0.75, 1)[:, 2:])
+
+
+def test_traced_factors_are_differentiable():
+    x = normal((2, 5, 8))
+    for f in [
+        lambda c: jco.layer_norm(x, epsilon=c),
+        lambda c: jco.local_response_norm(x, 3, alpha=c, beta=c, k=c),
+        lambda c: jco.divisive_norm(x, 2, alpha=c),
+    ]:
+        value, slope = jax.jit(jax.value_and_grad(lambda c, f=f: (f(c) * x).sum()))(0.5)
+        with jco.options(implementation="xla"):
+            low, middle, high = ((f(c) * x).sum() for c in (0.49, 0.5, 0.51))
+        assert_close([value, slope], [middle, (high - low) / 0.02], 2e-3)
+
+
+@skip_auto
+def test_vmap_keeps_batches_apart_unless_named(implementation):
+    x = normal((3, 4, 8)) + np.arange(3)[:, None, None].astype("f")
+    apart = jax.vmap(lambda x: jco.batch_norm(x, epsilon=1e-6)[0])
+    together = jax.vmap(lambda x: jco.batch_norm(x, epsilon=1e-6, axis_name="i")[0], axis_name="i")
+    assert_close(jax.jit(apart)(x), oracles.standardise(wide(x), 1))
+    dy = normal(x.shape)
+    expected = jax.jit(partial(value_and_pullback, CENTRED["batch"][0]))([x], dy)
+    assert_close(jax.jit(partial(value_and_pullback, together))([x], dy), expected)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("how", [AxisType.Auto, AxisType.Explicit, "axis_name"], ids=str)
+def test_a_sharded_batch_has_the_statistics_of_the_whole(how, cudnn):
+    x, scale, dy = (
+        normal((8, 3, 8)) + np.arange(8, dtype="f")[:, None, None],
+        normal(8),
+        normal((8, 3, 8)),
+    )
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit if how == "axis_name" else how,))
+    norm = f = partial(jco.batch_norm, activation="relu")
+    if how == "axis_name":
+        specs = dict(in_specs=(P("data"), P()), out_specs=(P("data"), P(), P()))
+        f = jax.shard_map(partial(norm, axis_name="data"), mesh=mesh, **specs)
+
+    def step(f, x, scale, dy):
+        results, pullback = jax.vjp(f, x, scale)
+        return *results, *pullback((dy, *results[1:]))
+
+    placed = jax.device_put(
+        (x, scale, dy), tuple(NamedSharding(mesh, s) for s in (P("data"), P(), P("data")))
+    )
+    assert_close(
+        jax.jit(partial(step, f))(*placed), step(partial(norm, implementation="xla"), x, scale, dy)
+    )
+    with emulator.mode("compile"):
+        text = jax.jit(partial(step, f)).lower(*placed).compile().as_text()
+    assert targets(text)
+    assert "all-gather" not in text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        row
+        for row in NORMS
+        if row.name.split("_")[0] in (*CENTRED, "rms") and "inference" not in row.name
+    ],
+    ids=str,
+)
+def test_cudnns_own_routines_run(row, dtype, cudnn):
+    """Where cuDNN refuses one, sums and elementwise graphs would stand in."""
+    inputs = row.inputs(dtype)
+    text = lower_for_cuda(partial(value_and_pullback, row.call), inputs, inputs[0])
+    assert [name for name in steps(text) if "norm" in name] == ["norm", "norm_backward"]
+
+
+def test_the_relus_mask_is_the_references(cudnn):
+    """A forward pass on one may meet a backward pass on the other."""
+    routine = Norm("batch", 1e-5, relu=True)
+    operands = [normal((300, 1, 24), "bfloat16"), *normal((2, 1, 1, 24))]
+    forward = partial(reserve._forward, routine=routine, groups=0, training=True)
+    *results, mask = jax.jit(partial(forward, options=Options("cudnn")))(*operands)
+    np.testing.assert_array_equal(mask, routine.reference_reserve(operands, results))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("f", "shape", "dtype"),
+    [
+        (CENTRED["batch"][0], (32, 784, 64), "bfloat16"),
+        (CENTRED["batch"][0], (65_536, 1, 8), "float32"),
+        (
+            lambda x, *rest: jco.batch_norm(x, *rest, residual=x, activation="relu")[0],
+            (32, 196, 72),
+            "float32",
+        ),
+        (jco.layer_norm, (512, 4096), "bfloat16"),
+        (jco.layer_norm, (65_536, 24), "float32"),
+        (jco.layer_norm, (3, 100_003), "float32"),
+        (lambda x, scale, _: jco.rms_norm(x, scale), (1000, 1000), "float16"),
+        (jco.instance_norm, (65_536, 4, 3), "float32"),
+        (lambda x, *rest: jco.group_norm(x, 8, *rest), (4, 1024, 64), "float32"),
+        (lambda x, *_: jco.local_response_norm(x, 5), (65_536, 7), "bfloat16"),
+        (lambda x, *_: jco.divisive_norm(x, 3, alpha=1), (65_536, 3, 2), "float32"),
+    ],
+)
+def test_real_sizes(f, shape, dtype, cudnn):
+    inputs = [normal(shape, dtype), *normal((2, shape[-1]), seed=1)]
+    check_against_the_reference(f, inputs, max(TOLERANCES[dtype], 2e-4))

@@ -1,0 +1,99 @@
+"""Pools against Flax, and at ties, infinities and cuDNN's limits."""
+
+from functools import partial
+
+import jax
+import layer_oracles as oracles
+import numpy as np
+import pytest
+from flax import linen
+from harness import assert_close, check_against_the_reference, normal, skip_auto, value_and_pullback
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_cudnn_ops as jco
+
+inf, nan = np.inf, np.nan
+
+
+@skip_auto
+@pytest.mark.parametrize(
+    ("x", "padding", "y", "dx"),
+    [
+        ([0, 1, 9, 1, 0], 0, [9, 9], [0, 0, 2, 0, 0]),
+        ([1, 1, 1, 1, 1], 0, [1, 1], [1, 0, 1, 0, 0]),
+        ([-inf, -inf, -inf, -inf, -2], 1, [-inf, -inf, -2], [1, 1, 0, 0, 1]),
+        ([1, nan, 2, inf, 0], 0, [nan, inf], [0, 1, 0, 1, 0]),
+    ],
+)
+def test_the_first_maximum_takes_the_gradient(x, padding, y, dx, implementation, dtype):
+    f = partial(jco.max_pool, window_shape=(3,), strides=2, padding=padding)
+    with jco.options(deterministic=True):
+        found, (gradient,) = value_and_pullback(
+            f, [np.array(x, dtype)[:, None]], np.ones((len(y), 1))
+        )
+    assert_close([found[:, 0], gradient[:, 0]], [y, dx])
+
+
+@skip_auto
+def test_ties_go_row_by_row_and_the_lowest_number_is_itself(implementation):
+    lowest = np.finfo("f").min
+    x = np.array([[-inf, lowest], [lowest, -inf]], "f")[..., None]
+    y, (dx,) = value_and_pullback(partial(jco.max_pool, window_shape=(2, 2)), [x], [[[1]]])
+    assert y.item() == lowest
+    assert dx.ravel().tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.usefixtures("cudnn")
+@settings(max_examples=8)
+@given(st.integers(1, 3), st.sampled_from(["max", "avg", "excluding"]), st.data())
+def test_any_window_is_flaxs(rank, kind, data):
+    window, strides = (data.draw(st.tuples(*[st.integers(1, 4)] * rank)) for _ in range(2))
+    pairs = st.tuples(*(st.tuples(*[st.integers(0, size - 1)] * 2) for size in window))
+    rest = [window, strides, data.draw(st.sampled_from(["SAME", "VALID"]) | pairs)]
+    rest += [False] * (kind == "excluding")
+    x = normal((*data.draw(st.sampled_from([(), (2,)])), *[5] * rank, 3))
+    name = "max_pool" if kind == "max" else "avg_pool"
+    found = []
+    for module in (jco, linen):
+        f = partial(lambda op, x: op(x, *rest), getattr(module, name))
+        found.append(jax.jit(lambda x, f=f: jax.tree.leaves(value_and_pullback(f, [x], f(x))))(x))
+    assert_close(*found)
+
+
+@pytest.mark.cpu
+def test_integers_and_windows_in_padding():
+    x = np.array([[-3], [-7], [5]], np.int8)
+    assert jco.max_pool(x, (2,), 1, 1).tolist() == [[-3], [-3], [5], [5]]
+    assert jco.max_pool(x > 0, (2,)).tolist() == [[False], [True]]
+    assert jco.avg_pool(x, (2,)).tolist() == [[-5], [-1]]
+    y, (dx,) = value_and_pullback(lambda x: jco.max_pool(x, (1,), 2, 1), [1.0 * x], np.ones((3, 1)))
+    assert (y.tolist(), dx.tolist()) == ([[-inf], [-7], [-inf]], [[0], [1], [0]])
+
+
+@skip_auto
+def test_empty_results(implementation):
+    for op in (jco.max_pool, jco.avg_pool):
+        for x, shape in [(np.ones((0, 4, 2)), (0, 2, 2)), (np.ones((1, 2, 2)), (1, 0, 2))]:
+            _, (dx,) = value_and_pullback(partial(op, window_shape=(3,)), [x], np.ones(shape))
+            assert_close(dx, 0 * x)
+
+
+@skip_auto
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_long_mean_does_not_round(dtype, implementation):
+    assert jco.avg_pool(np.full((60, 60, 1), 100, dtype), (60, 60)).item() == 100
+
+
+@pytest.mark.parametrize("op", [jco.max_pool, jco.avg_pool])
+def test_batch_of_65536(op, cudnn):
+    check_against_the_reference(partial(op, window_shape=(2,)), [normal((65_536, 3, 1))])
+
+
+@pytest.mark.gpu
+def test_a_large_window_with_many_outputs(cudnn):
+    x = normal((9, 130, 130, 64))
+    y = np.asarray(jco.max_pool(x, (17, 17), 1, 8))
+    assert y.size > 2**23
+    expected = oracles.windows(x[-1:, ..., -2:], (17, 17), 1, 8, fill=-inf).max(-1)
+    np.testing.assert_array_equal(y[-1:, ..., -2:], expected)
