@@ -30,7 +30,7 @@ def cells(case: Case, result: dict[str, Any]) -> dict[str, str]:
         **{name: f"{time:.0f}" for name, time in times.items()},
         **{f"{name}/{baseline}": f"{times[name] / times[baseline]:.2f}" for name in ours},
         "auto runs": "cudnn" if contenders["auto"]["custom_calls"] else "xla",
-        **{f"{name} first s": f"{contenders[name]['first_call_s']:.1f}" for name in ours},
+        "auto first s": f"{contenders['auto']['first_call_s']:.1f}",
         **{
             f"{name} MB": f"{contenders[name]['peak_bytes'] / 1e6:.0f}"
             for name in ("auto", baseline)
@@ -53,7 +53,7 @@ def main() -> int:
         "--threads",
         type=int,
         default=1,
-        help="compile all cases first, on this many threads; first calls then read longer",
+        help="compile all cases first, on this many threads; first calls but auto's then read longer",
     )
     parser.add_argument("--json", type=pathlib.Path, default="benchmark-results.json")
     args = parser.parse_args()

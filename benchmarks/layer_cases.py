@@ -33,6 +33,7 @@ class Layer:
     torch_layout: str | None = "last"  # Where those channels lie in memory.
     training: bool = True
     prepare: Function = lambda *inputs: inputs
+    stable: Function | None = None  # Flax's norms take the variance in one pass unless told.
 
     def case(self, dtype: str, scale: float) -> Case:
         shapes = [(max(1, round(scale * shape[0])), *shape[1:]) for shape in self.data]
@@ -50,7 +51,7 @@ class Layer:
             f"{self.name}/{dtype}",
             draw,
             wrap(self.ours),
-            {"xla": wrap(self.xla)},
+            {"xla": wrap(self.xla)} | ({"stable": wrap(self.stable)} if self.stable else {}),
             self.torch and self.in_torch,
             TOLERANCES[dtype],
         )
@@ -148,14 +149,16 @@ def batch_norm(name: str, shape: Shape, *, relu: bool = False, residual: bool = 
 
         return layer
 
+    module = partial(linen.BatchNorm, use_running_average=False, axis=axis)
     return Layer(
         f"batch_norm/{name}",
         [shape] * (1 + residual),
         [(shape[axis],)] * 2,
         ours,
-        around(flax(linen.BatchNorm, use_running_average=False, axis=axis), jax.nn.relu),
+        around(flax(module), jax.nn.relu),
         around(lambda x, *p: functional.batch_norm(x, None, None, *p, True), lambda y: y.relu_()),
         None if axis == 1 else "last",
+        stable=around(flax(module, use_fast_variance=False), jax.nn.relu),
     )
 
 
@@ -260,8 +263,8 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
         half,
     )
     yield row_norm("layer_norm/4096", 16384, 4096), both
-    yield row_norm("layer_norm/768", 65536, 768), half
-    yield row_norm("layer_norm/1001", 65536, 1001), half
+    yield row_norm("layer_norm/768", 65536, 768), single
+    yield row_norm("layer_norm/1001", 32768, 1001), single
     yield row_norm("rms_norm/4096", 16384, 4096), both
     images, affine = [(16, 128, 128, 256)], [(256,)] * 2
     yield (
@@ -304,7 +307,7 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
         single,
     )
     yield grid_sample("3-channels", (64, 256, 256, 3)), single
-    yield grid_sample("16-channels", (32, 256, 256, 16)), single
+    yield grid_sample("8-channels", (32, 256, 256, 8)), single
     yield grid_sample("64-channels", (32, 128, 128, 64)), single
     yield grid_sample("64-first", (32, 64, 128, 128)), single
 

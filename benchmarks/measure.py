@@ -71,6 +71,9 @@ def lower(
         executable = lowered.compile(UNTUNED if is_check else None)
         return Program(executable, lowered.as_text(), lower_s + time.perf_counter() - start)
 
+    if name == "auto":  # Compiled at once and alone, so that its first call is a user's.
+        program = compile_program()
+        return lambda: program
     return compile_program
 
 
@@ -87,7 +90,7 @@ def compilations(case: Case) -> dict[str, Callable[[], Program]]:
 
     with case.x64():
         types = jax.eval_shape(case.draw)
-    ours = ("cudnn", "auto") if jax.default_backend() == "gpu" else ("auto",)
+    ours = ("auto", "cudnn") if jax.default_backend() == "gpu" else ("auto",)
     jobs = {name: (case.ours, name) for name in ours}
     jobs |= {name: (f, "auto") for name, f in {**case.variants, **case.peers}.items()}
     jobs |= {f"expected {name}": (widened(f), "xla") for name, f in case.variants.items()}

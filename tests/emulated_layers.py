@@ -33,8 +33,8 @@ def _convolution(shape, a, b, *, wanted, padding, strides, dilation):
 
 def _norm_axes(kind, x):
     assert x.dtype != "float64"
-    assert kind in ("layer", "rms") or x.shape[1] % 8 == 0
-    return {"batch": (0, 2, 3), "instance": (2, 3)}.get(kind, (1, 2, 3))
+    assert kind != "batch" or x.shape[1] % 8 == 0
+    return (0, 2, 3) if kind == "batch" else (1, 2, 3)
 
 
 def _norm(shape, epsilon, x, scale, bias=0, *running, kind):

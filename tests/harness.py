@@ -107,17 +107,14 @@ def value_and_pullback(f, inputs, cotangent):
     return y, pullback(jnp.asarray(cotangent, y.dtype))
 
 
-def check_against_the_reference(f, inputs, tolerance=None, **compiler_options):
+def check_against_the_reference(f, inputs, tolerance=None):
     """`f` and its gradients on the ambient implementation, against the reference in float32."""
-
-    def step(*inputs):
-        y, pullback = jax.vjp(f, *inputs)
-        wave = jnp.sin(jnp.arange(y.size, dtype="f") % 1009).astype("bfloat16")
-        return y, *pullback(wave.reshape(y.shape).astype(y.dtype))
-
-    actual = jax.jit(step, compiler_options=compiler_options)(*inputs)
+    y = jax.eval_shape(f, *inputs)
+    arguments = inputs, normal(y.shape, y.dtype, seed=7)
+    actual = jax.jit(functools.partial(value_and_pullback, f))(*arguments)
     with jco.options(implementation="xla"), jax.default_matmul_precision("highest"):
-        expected = jax.jit(step)(*(x.astype("f") for x in inputs))
+        widened = jax.tree.map(lambda x: x.astype("f"), arguments)
+        expected = jax.jit(functools.partial(value_and_pullback, f))(*widened)
     assert_close(actual, expected, tolerance)
 
 

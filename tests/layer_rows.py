@@ -227,6 +227,7 @@ NORMS = [
         jco.instance_norm,
         lambda x, scale, bias: oracles.standardise(x, (1, 2)) * scale + bias,
         (IMAGE, (3,), (3,)),
+        calls=(2, 7),
     ),
     Norm(
         "group_norm",
@@ -259,6 +260,7 @@ NORMS = [
             (shape, shape),
             (1, 1 + size % 2),
             transformed=name == "divisive_norm",
+            second_order=name == "divisive_norm-1d",
         )
         for name, size, shape in [
             ("divisive_norm", 3, (4, 3, 3, 2)),

@@ -112,6 +112,24 @@ def test_lrn_is_pytorchs(size):
 
 
 @skip_auto
+@pytest.mark.parametrize("size", [2, 3])
+def test_divisive_norm_without_means(size, implementation):
+    x = normal((2, 3, 4, 5))
+    y = jco.divisive_norm(x.transpose(0, 3, 1, 2), size, alpha=1, channels_first=True)
+    assert_close(y.transpose(0, 2, 3, 1), oracles.divisive_norm(x, 0 * x, size, 1, 0.75, 1))
+
+
+@skip_auto
+@pytest.mark.parametrize("kind", CENTRED)
+def test_an_outlier_in_the_first_place(kind, implementation):
+    """The reference measures from the mean of the first few elements."""
+    (f, axes), x = CENTRED[kind], normal((2, 1000, 1000))
+    x[:, 0], x[:, :, 0] = 1e3, 1e3
+    x[:, 0, 0] = 1e5
+    assert_close(f(x), oracles.standardise(wide(x), axes), 4e-5)
+
+
+@skip_auto
 def test_a_huge_channel_spoils_no_other(implementation):
     x = normal((3, 12))
     x[0, 0], x[1, 0] = 1e5, np.nan
@@ -193,7 +211,7 @@ def test_cudnns_own_routines_run(row, dtype, cudnn):
 def test_the_relus_mask_is_the_references(cudnn):
     """A forward pass on one may meet a backward pass on the other."""
     routine = Norm("batch", 1e-5, relu=True)
-    operands = [normal((300, 1, 24), "bfloat16"), *normal((2, 1, 1, 24))]
+    operands = [normal((300, 24), "bfloat16"), *normal((2, 1, 24))]
     forward = partial(reserve._forward, routine=routine, groups=0, training=True)
     *results, mask = jax.jit(partial(forward, options=Options("cudnn")))(*operands)
     np.testing.assert_array_equal(mask, routine.reference_reserve(operands, results))

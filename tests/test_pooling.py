@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import jax_cudnn_ops as jco
 
 inf, nan = np.inf, np.nan
+LOWEST = np.finfo("f").min
 
 
 @skip_auto
@@ -36,12 +37,18 @@ def test_the_first_maximum_takes_the_gradient(x, padding, y, dx, implementation,
 
 
 @skip_auto
-def test_ties_go_row_by_row_and_the_lowest_number_is_itself(implementation):
-    lowest = np.finfo("f").min
-    x = np.array([[-inf, lowest], [lowest, -inf]], "f")[..., None]
-    y, (dx,) = value_and_pullback(partial(jco.max_pool, window_shape=(2, 2)), [x], [[[1]]])
-    assert y.item() == lowest
-    assert dx.ravel().tolist() == [0, 1, 0, 0]
+@pytest.mark.parametrize(
+    ("x", "dx"),
+    [
+        ([0, 1, 1, 0], [0, 1, 0, 0]),
+        ([LOWEST] * 3 + [-inf], [1, 0, 0, 0]),
+        ([-inf] * 4, [1, 0, 0, 0]),
+    ],
+)
+def test_ties_go_row_by_row(x, dx, implementation):
+    image = np.array(x, "f").reshape(2, 2, 1)
+    y, (found,) = value_and_pullback(partial(jco.max_pool, window_shape=(2, 2)), [image], [[[1]]])
+    assert (y.item(), found.ravel().tolist()) == (max(x), dx)
 
 
 @pytest.mark.usefixtures("cudnn")

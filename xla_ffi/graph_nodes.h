@@ -49,7 +49,7 @@ class GraphBuilder {
  private:
   using Value = std::shared_ptr<fe::graph::Tensor_attributes>;
   using Values = std::vector<Value>;
-  enum class NormKind { kBatch, kInstance, kLayer, kRms };
+  enum class NormKind { kBatch, kLayer, kRms };
 
   GraphBuilder(fe::graph::Graph& graph, const Json& masks, const Views& views)
       : graph_(graph), views_(views), masks_(Integers(masks, 1, views.size() - 1)) {}
@@ -74,10 +74,9 @@ class GraphBuilder {
   }
 
   static NormKind KindOf(const Json& node) {
-    return Choose<NormKind>(node.at("kind"), {{"batch", NormKind::kBatch},
-                                              {"instance", NormKind::kInstance},
-                                              {"layer", NormKind::kLayer},
-                                              {"rms", NormKind::kRms}});
+    return Choose<NormKind>(
+        node.at("kind"),
+        {{"batch", NormKind::kBatch}, {"layer", NormKind::kLayer}, {"rms", NormKind::kRms}});
   }
 
   template <size_t count>
@@ -175,9 +174,6 @@ class GraphBuilder {
         attributes.set_epsilon(in[0]).set_previous_running_stats(in[4], in[5], in[6]);
         return All(graph_.batchnorm(in[1], in[2], in[3], attributes));
       }
-      case NormKind::kInstance:
-        return All(graph_.instancenorm(in[1], in[2], in[3],
-                                       training(fe::graph::Instancenorm_attributes())));
       case NormKind::kLayer:
         return All(
             graph_.layernorm(in[1], in[2], in[3], training(fe::graph::Layernorm_attributes())));
@@ -199,9 +195,6 @@ class GraphBuilder {
       case NormKind::kBatch:
         return All(graph_.batchnorm_backward(in[0], in[1], in[2],
                                              saved(fe::graph::Batchnorm_backward_attributes())));
-      case NormKind::kInstance:
-        return All(graph_.instancenorm_backward(
-            in[0], in[1], in[2], saved(fe::graph::Instancenorm_backward_attributes())));
       case NormKind::kLayer:
         return All(graph_.layernorm_backward(in[0], in[1], in[2],
                                              saved(fe::graph::Layernorm_backward_attributes())));

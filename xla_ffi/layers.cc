@@ -58,7 +58,7 @@ class PoolPlan : public LayerPlan {
   PoolingDescriptor pool_ = MakePoolingDescriptor();
 };
 
-// Over the channels. Tensors: x, y. Backward: y, dy, dx.
+// Over each item. Tensors: x, y. Backward: y, dy, dx.
 class SoftmaxPlan : public LayerPlan {
  public:
   explicit SoftmaxPlan(const PlanRequest& request)
@@ -71,10 +71,10 @@ class SoftmaxPlan : public LayerPlan {
   void Run(const Launch& launch) const override {
     const auto& data = launch.tensors;
     if (backward_) {
-      JCO_CUDNN(cudnnSoftmaxBackward, launch.handle, algorithm_, CUDNN_SOFTMAX_MODE_CHANNEL, One(),
+      JCO_CUDNN(cudnnSoftmaxBackward, launch.handle, algorithm_, CUDNN_SOFTMAX_MODE_INSTANCE, One(),
                 Tensor(0), data[0], Tensor(1), data[1], Zero(), Tensor(2), data[2]);
     } else {
-      JCO_CUDNN(cudnnSoftmaxForward, launch.handle, algorithm_, CUDNN_SOFTMAX_MODE_CHANNEL, One(),
+      JCO_CUDNN(cudnnSoftmaxForward, launch.handle, algorithm_, CUDNN_SOFTMAX_MODE_INSTANCE, One(),
                 Tensor(0), data[0], Zero(), Tensor(1), data[1]);
     }
   }

@@ -26,6 +26,7 @@ ROLES = ("x", "w", "y")
 # These lose digits, or carry a NaN beyond its window.
 _INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
 _WRONG_3D_DATA_GRADIENT = 23  # An engine that PyTorch blocks for its wrong results.
+_SCRATCH, _SPLIT_SUMS = 2**22, 2**26  # Bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +49,10 @@ class Convolution:
     def uses_tensor_cores(self, dtype: np.dtype) -> bool:
         return dtype.itemsize == 2 or (dtype == FLOAT32 and self.precision != lax.Precision.HIGHEST)
 
-    def may_fuse(self, w: Array) -> bool:
-        """Whether cuDNN has engines that add and activate too."""
-        is_aligned = w.shape[-2] % 8 == w.shape[-1] % 8 == 0
-        return is_aligned and self.groups == 1 and self.uses_tensor_cores(w.dtype)
+    def is_aligned(self, kernel: Shape, dtype: np.dtype) -> bool:
+        """Whether the tensor cores take the arrays as they are. Those engines also fuse."""
+        has_whole_tiles = kernel[-2] % 8 == kernel[-1] % 8 == 0
+        return has_whole_tiles and self.groups == 1 and self.uses_tensor_cores(dtype)
 
 
 def by_role(wanted: str, operands: Sequence[Any]) -> dict[str, Any]:
@@ -126,9 +127,14 @@ def _call(
         exclude=[*_INEXACT, "TENSOR_CORE"] if channels_first else _INEXACT,
         avoid=[_WRONG_3D_DATA_GRADIENT] if (wanted, len(shape)) == ("x", 5) else [],
     )
-    # Room for a plan to pad or transpose every tensor, and to split a sum.
+    # Room for a plan to pad or transpose every tensor. An aligned one at most splits a sum.
     copies = sum(math.prod(v.dims) // v.dims[1] * (v.dims[1] + 7) for v in (*views[:2], output))
-    workspace_bytes = custom_call.optional_workspace(options, 2**22 + copies * dtype.itemsize)
+    room = _SCRATCH + copies * dtype.itemsize
+    if conv.is_aligned(conv.shape_of("w", known) if wanted == "w" else known["w"].shape, dtype):
+        room = min(
+            room, _SPLIT_SUMS if wanted == "w" else _SCRATCH + 2 * known["w"].size * dtype.itemsize
+        )
+    workspace_bytes = custom_call.optional_workspace(options, room)
     found = custom_call.run([step], inputs, result, workspace_bytes=workspace_bytes)
     found = found.transpose(np.argsort(orders[wanted]))
     return windows.unpad(found, padding) if wanted == "x" else found

@@ -1,8 +1,6 @@
 """The reference for `grid_sample`: a weighted sum of the pixels around each point."""
 
-import functools
 import itertools
-import operator
 
 import jax
 import jax.numpy as jnp
@@ -13,28 +11,22 @@ PADDING_MODES = ("zeros", "border", "reflection")
 
 _SHARPNESS = -0.75  # Of the cubic kernel, as in PyTorch.
 
-Tap = tuple[Array, Array, Array]
-"""A pixel's index along one axis, whether that lies in the image, and its weight."""
+Tap = tuple[Array, Array]
+"""A pixel's index along one axis, which is -1 outside the image, and its weight."""
 
 
 def sample(x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool) -> Array:
     """`x` is `(N, H, W, C)`. A point that is not finite gives NaN, unless a border catches it."""
-    rows, columns = (
-        _taps(grid[..., coordinate], x.shape[axis], mode, padding_mode, align_corners)
-        for axis, coordinate in ((1, 1), (2, 0))
-    )
-
-    def term(row: Tap, column: Tap) -> Array:
-        pixels = jax.vmap(_pick)(x, row[0], column[0])
-        return (
-            jnp.where((row[1] & column[1])[..., None], pixels, 0) * (row[2] * column[2])[..., None]
-        )
-
-    return functools.reduce(operator.add, itertools.starmap(term, itertools.product(rows, columns)))
+    along_y = _taps(grid[..., 1], x.shape[1], mode, padding_mode, align_corners)
+    along_x = _taps(grid[..., 0], x.shape[2], mode, padding_mode, align_corners)
+    # One gather for all taps, so that the gradient is one scatter.
+    taps = [(i, j, a * b) for (i, a), (j, b) in itertools.product(along_y, along_x)]
+    rows, columns, weights = (jnp.stack(part, -1) for part in zip(*taps, strict=True))
+    return jnp.sum(jax.vmap(_pick)(x, rows, columns) * weights[..., None], -2)
 
 
 def _pick(image: Array, rows: Array, columns: Array) -> Array:
-    return image.at[rows, columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return image.at[rows, columns].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _taps(points: Array, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[Tap]:
@@ -47,7 +39,7 @@ def _taps(points: Array, size: int, mode: str, padding_mode: str, align_corners:
 
     def tap(place: Array, weight: Array) -> Tap:
         is_inside = (place >= 0) & (place <= size - 1)
-        return jnp.where(is_inside, place, 0).astype(jnp.int32), is_inside, weight
+        return jnp.where(is_inside, place, -1).astype(jnp.int32), weight
 
     place = (points + 1) / 2 * (size - 1) if align_corners else ((points + 1) * size - 1) / 2
     if mode == "bicubic":

@@ -21,7 +21,7 @@ from jax_cudnn_ops.core.settings import Implementation, Options
 from jax_cudnn_ops.ops import legacy
 from jax_cudnn_ops.ops.shapes import type_of
 
-_UNROLL = 27
+_UNROLL = 9
 # cuDNN's LRN keeps a running sum, whose rounding error stays when a large square has left it.
 _WIDEST_RANGE = 32
 
@@ -106,7 +106,8 @@ def divisive_norm(
             f"{op}: x must have a batch, 1 to 3 spatial axes and channels, got {x.shape}. "
             "Add axes of size 1 for those it lacks."
         )
-    means = arguments.real(op, "means", 0.0 if means is None else means)
+    has_means = means is not None
+    means = arguments.real(op, "means", means if has_means else 0.0)
     if arguments.broadcast_shape(op, [x, means]) != x.shape:
         raise ValueError(
             f"{op}: means must broadcast to x {x.shape}, got {means.shape}. Pass one per place."
@@ -123,7 +124,7 @@ def divisive_norm(
                 jnp.moveaxis(jnp.broadcast_to(a, x.shape).astype(accumulator(x.dtype)), at, 1)
                 for a in sharding.vary_together([x, means])
             ]
-            (y,) = reserve.run(_AcrossSpace(energy), operands, options)
+            (y,) = reserve.run(_AcrossSpace(energy, has_means), operands, options)
             return jnp.moveaxis(y, 1, at).astype(x.dtype)
 
         return sharding.keep_sharded(normalise, x, means)
@@ -197,12 +198,17 @@ class _AcrossSpace(reserve.Routine):
     """Its operands are `x` and the means, with their channels first."""
 
     energy: _Energy
+    has_means: bool  # If not, they are zeros.
 
     operand_axes = (0, 0)
 
     def reference(self, *operands: Array) -> list[Array]:
         (x, means), size = operands, self.energy.size
         padding = [(0, 0)] * 2 + [((size - 1) // 2, size // 2)] * (x.ndim - 2)
+        if not self.has_means:
+            window = (1, 1, *[size] * (x.ndim - 2))
+            sums = lax.reduce_window(x * x, 0.0, lax.add, window, (1,) * x.ndim, padding)
+            return [self.energy.divide(x, sums / math.prod(window))]
         inside = jnp.ones((1, 1, *x.shape[2:]), bool)
         padded, padded_inside = jnp.pad(x, padding), jnp.pad(inside, padding)
 

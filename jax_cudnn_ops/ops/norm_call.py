@@ -140,15 +140,23 @@ class NormCall:
         factor = factor if self.scale is None else factor * self.scale
         return norm_formulas.rescale(x, mean, factor, self.addends, self.function, x.dtype, options)
 
-    def on_routine(self, kind: str, outer: Axes, middle: Axes, options: Options) -> list[Array]:
-        """Returns `y`, the mean and the variance, by way of `(outer, middle, features)`."""
-        runs = outer, middle, self.features
-        order, channels = [axis for run in runs for axis in run], math.prod(self.feature_shape)
-        spare = -channels % 8 if kind in ("batch", "instance") else 0
+    def by_items(self, options: Options) -> Array:
+        """Keeps the batch and the features apart. cuDNN's own instance norm gives wrong numbers."""
+        axes = self.other_axes[1:]
+        if not self.suits_a_routine(options):
+            return self.composed(axes, options)[0]
+        bare = NormCall(self.op, self.x, axes, self.epsilon, Activation.after(self.op, None))
+        one = jnp.ones((1,) * self.x.ndim, FLOAT32)
+        return self.rescale(bare.on_routine("layer", options)[0], 0 * one, one, options)
+
+    def on_routine(self, kind: str, options: Options) -> list[Array]:
+        """Returns `y`, the mean and the variance, by way of a matrix with a column a feature."""
+        order, channels = [*self.other_axes, *self.features], math.prod(self.feature_shape)
+        spare = -channels % 8 if kind == "batch" else 0
 
         def arrange(x: Array) -> Array:
-            x = x.transpose(order).reshape([math.prod(x.shape[a] for a in run) for run in runs])
-            return jnp.pad(x, [(0, 0), (0, 0), (0, spare)]) if spare else x
+            matrix = x.transpose(order).reshape(-1, channels)
+            return jnp.pad(matrix, [(0, 0), (0, spare)]) if spare else matrix
 
         def parameter(given: Array | None, default: float) -> Array:
             shape = kept(self.x.shape, self.other_axes)

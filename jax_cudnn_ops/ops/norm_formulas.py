@@ -19,7 +19,7 @@ from jax_cudnn_ops.ops.activations import Activation
 from jax_cudnn_ops.ops.polynomial import polynomial
 from jax_cudnn_ops.ops.summation import total
 
-_SAMPLE = 8
+_SAMPLE = 32
 
 
 def normalise(
@@ -59,13 +59,12 @@ def normalise(
 def _sample(x: Array, axes: tuple[int, ...]) -> Array:
     """A part whose mean lies within `sqrt(_SAMPLE)` deviations of the whole's.
 
-    That saves most of a pass over memory, unless the axis is the last, whose rows XLA keeps on
-    the chip. The first axis may be sharded.
+    That saves a pass over memory. The first axis may be sharded, so it stays whole.
     """
     inner = [axis for axis in axes if axis and isinstance(x.shape[axis], int)]
-    if not inner or inner == [x.ndim - 1]:
+    if not inner:
         return x
-    axis = next((axis for axis in inner if x.shape[axis] >= _SAMPLE), inner[0])
+    axis = max(inner, key=lambda axis: x.shape[axis])
     return lax.slice_in_dim(x, 0, -(-x.shape[axis] // _SAMPLE), axis=axis)
 
 

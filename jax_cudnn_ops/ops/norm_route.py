@@ -1,7 +1,6 @@
-"""Batch, instance, layer and RMS norm on the graph API."""
+"""Batch, layer and RMS norm on the graph API."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,13 +20,12 @@ from jax_cudnn_ops.ops.activations import Activation
 from jax_cudnn_ops.ops.norm_formulas import normalise
 from jax_cudnn_ops.ops.shapes import kept, type_of
 
-_AXES = {"batch": (0, 1), "instance": (1,), "layer": (2,), "rms": (2,)}
 _PARTIAL_SUMS = 1024  # For each channel: the most that a plan keeps in its workspace.
 
 
 @dataclasses.dataclass(frozen=True)
 class Norm(reserve.Routine):
-    """Takes `x (N, M, C)`, scale and bias `(1, 1, C)`, and if it `has_residual` that.
+    """Takes `x (N, C)`, scale and bias `(1, C)`, and if it `has_residual` that.
 
     Gives `y`, the mean, the inverse deviation and the variance. Those carry no gradient, and only a
     batch norm's variance is exact. With `relu`, a batch norm's reserve has a bit for each `y > 0`.
@@ -37,6 +35,10 @@ class Norm(reserve.Routine):
     epsilon: float
     relu: bool = False
     has_residual: bool = False
+
+    @property
+    def axis(self) -> int:
+        return 0 if self.kind == "batch" else 1
 
     @property
     def operand_axes(self) -> reserve.Axes:
@@ -57,7 +59,7 @@ class Norm(reserve.Routine):
     def compose(self, options: Options, x: Array, scale: Array, *addends: Array) -> list[Array]:
         y, mean, variance = normalise(
             x,
-            _AXES[self.kind],
+            (self.axis,),
             scale,
             addends[self.kind == "rms" :],
             epsilon=self.epsilon,
@@ -74,7 +76,7 @@ class Norm(reserve.Routine):
     def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
         x, scale, bias, *residual = operands
         self._check_limits(context, x)
-        statistic = ShapeDtypeStruct(kept(x.shape, _AXES[self.kind]), FLOAT32)
+        statistic = ShapeDtypeStruct(kept(x.shape, (self.axis,)), FLOAT32)
         if self.kind != "batch":
             is_rms = self.kind == "rms"
             call = _Call(self.kind, [x, scale] if is_rms else operands)
@@ -115,7 +117,7 @@ class Norm(reserve.Routine):
         sharding.check_size(x)
         if self.kind == "batch" and context.devices > 1:
             raise UnsupportedError("cuDNN's batch norm sees only its own device")
-        if math.prod(x.shape[axis] for axis in _AXES[self.kind]) == 1:
+        if x.shape[self.axis] == 1:
             raise UnsupportedError("cuDNN takes no norm of one element")
 
 
@@ -141,7 +143,7 @@ class _Call:
         self._kind, self._operands = kind, list(operands)
         views = [self._view(index, x) for index, x in enumerate(operands)]
         if running is not None:
-            channels = operands[0].shape[2]
+            channels = operands[0].shape[1]
             mean = View.image(len(operands), (1, 1, 1, channels))
             views += [mean, dataclasses.replace(mean, offset=channels)]
             self._operands.append(running)
@@ -157,15 +159,25 @@ class _Call:
         outputs = [self._view(index, y) for index, y in enumerate(types, len(self._operands))]
         masks = [i for i, view in enumerate([*self._views, *outputs]) if len(view.dims) == 1]
         step = self._graph.tuned_step(values, outputs, options, masks=masks)
-        items, length, channels = self._operands[0].shape
-        sums = min(items * length, _PARTIAL_SUMS) + items * (self._kind == "instance")
-        workspace_bytes = custom_call.optional_workspace(options, 2**20 + 8 * sums * channels)
-        return custom_call.run_many([step], self._operands, types, workspace_bytes=workspace_bytes)
+        rows, channels = self._operands[0].shape
+        wanted = 2**20 + 8 * min(rows, _PARTIAL_SUMS) * channels
+        found = custom_call.run_many(
+            [step],
+            [_padded(x) for x in self._operands],
+            [jax.eval_shape(_padded, y) for y in types],
+            workspace_bytes=custom_call.optional_workspace(options, wanted),
+        )
+        return [flat[: y.size].reshape(y.shape) for flat, y in zip(found, types, strict=True)]
 
     def _view(self, buffer: int, x: Any) -> View:
         if x.dtype == jnp.uint8:
             return View.packed(buffer, x.shape)
-        items, length, channels = x.shape
-        if self._kind == "batch":
-            items, length = 1, items * length
-        return View.image(buffer, (items, length, 1, channels))
+        rows, channels = x.shape
+        shape = (1, rows, 1, channels) if self._kind == "batch" else (rows, 1, 1, channels)
+        return View.image(buffer, shape)
+
+
+def _padded(x: Array) -> Array:
+    """Keeps every group on 16 bytes. The engines need that, whatever a tensor declares."""
+    spare = -x.size % (16 // x.dtype.itemsize)
+    return jnp.pad(x.ravel(), (0, spare)) if spare else x.ravel()

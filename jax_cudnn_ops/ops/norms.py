@@ -1,19 +1,18 @@
 """Batch, layer, RMS, instance and group norm: the public functions."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.core.dtypes import FLOAT32
 from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.ops.activations import Activation
 from jax_cudnn_ops.ops.norm_call import NormCall
+
+_BY_LAYER_NORM = "XLA is faster than a layer norm between transposes"
 
 
 def batch_norm(
@@ -52,7 +51,7 @@ def batch_norm(
 
     def compute(call: NormCall, options: Options) -> tuple[Array, Array, Array]:
         if axis_name is None and call.suits_a_routine(options):
-            y, *statistics = call.on_routine("batch", axes, (), options)
+            y, *statistics = call.on_routine("batch", options)
         else:
             y, *statistics = call.composed(axes, options, axis_name=axis_name)
         mean, variance = (lax.stop_gradient(s).reshape(call.feature_shape) for s in statistics)
@@ -151,14 +150,7 @@ def instance_norm(
         [-1.  1.]
     """
     call = NormCall.parse_items("instance_norm", x, axis, scale, bias, epsilon)
-    axes = call.other_axes[1:]
-
-    def compute(call: NormCall, options: Options) -> Array:
-        if call.suits_a_routine(options):
-            return call.on_routine("instance", (0,), axes, options)[0]
-        return call.composed(axes, options)[0]
-
-    return call.dispatch(compute, implementation, lambda: "XLA is faster than cuDNN")
+    return call.dispatch(NormCall.by_items, implementation, lambda: _BY_LAYER_NORM)
 
 
 def group_norm(
@@ -193,28 +185,22 @@ def group_norm(
         return x.reshape(*x.shape[:band], groups, x.shape[band] // groups, *x.shape[band + 1 :])
 
     def compute(call: NormCall, options: Options) -> Array:
-        parts = dataclasses.replace(call.map(split), features=(band,))
-        axes = parts.other_axes[1:]
-        if not call.suits_a_routine(options):
-            return parts.composed(axes, options)[0].reshape(call.x.shape)
-        # An instance norm whose channels are the groups.
-        bare = dataclasses.replace(
-            parts, scale=None, bias=None, function=Activation.after(op, None)
-        )
-        y = bare.on_routine("instance", (0,), axes, options)[0].reshape(call.x.shape)
-        one = jnp.ones((1,) * y.ndim, FLOAT32)
-        return call.rescale(y, 0 * one, one, options)
+        return call.map(split).by_items(options).reshape(call.x.shape)
 
-    return call.dispatch(compute, implementation, lambda: "cuDNN has no group norm of its own")
+    return call.dispatch(compute, implementation, lambda: _BY_LAYER_NORM)
 
 
 def _over_rows(kind: str, call: NormCall, implementation: str | None) -> Array:
     def compute(call: NormCall, options: Options) -> Array:
         if call.suits_a_routine(options):
-            return call.on_routine(kind, call.other_axes, (), options)[0]
+            return call.on_routine(kind, options)[0]
         return call.composed(call.features, options, centred=kind == "layer")[0]
 
     def objection() -> str | None:
-        return None if call.x.shape[-1] % 8 == 0 else "cuDNN needs rows of a multiple of 8"
+        if call.x.dtype != FLOAT32:
+            return "XLA is faster than cuDNN in 16 bits"
+        return (
+            None if call.x.shape[-1] % 8 == 0 else "cuDNN is slow unless rows hold a multiple of 8"
+        )
 
     return call.dispatch(compute, implementation, objection)

@@ -197,7 +197,11 @@ class _Maximum(reserve.Routine):
         def kernel(y: Array, x: Array, dy: Array) -> Array:
             return self._call([y, x, dy], x.shape, backward=True)
 
-        return [map_items(kernel, [*saved.results, *saved.operands, *cotangents])]
+        # cuDNN may find no maximum at or under the lowest finite number, so those are raised.
+        dtype = cotangents[0].dtype
+        floor = np.nextafter(jnp.finfo(dtype).min, dtype.type(0))
+        y, x = (jnp.maximum(a, floor) for a in (*saved.results, *saved.operands))
+        return [map_items(kernel, [y, x, *cotangents])]
 
     def _call(self, operands: Arrays, shape: Shape, *, backward: bool) -> Array:
         """The last windows may overhang, so cuDNN needs only the low padding."""

@@ -22,7 +22,7 @@ from jax_cudnn_ops.ops import interpolation, legacy
 from jax_cudnn_ops.ops.shapes import type_of
 
 _MOST_CHANNELS = 1024
-_FEW_CHANNELS = 16
+_FEW_CHANNELS = 4
 
 
 def affine_grid(

@@ -51,18 +51,17 @@ def _run(op: str, routine: "_Softmax", x: Any, axis: Any, implementation: str | 
     axes = sorted(range(x.ndim) if axis is None else arguments.axes(op, axis, x.shape))
 
     def compute(options: Options) -> Array:
-        if options.implementation == "xla":
+        if options.implementation == "xla" or x.size == 0:
             return routine.over(x, axes)
-        start = axes[0] if axes else x.ndim
-        adjacent = list(range(start, start + len(axes)))
+        last = list(range(x.ndim - len(axes), x.ndim))
 
-        def on_three_axes(x: Array) -> Array:
-            x = jnp.moveaxis(x, axes, adjacent)
-            parts = x.shape[:start], x.shape[start:][: len(axes)], x.shape[start:][len(axes) :]
-            (y,) = reserve.run(routine, [x.reshape([math.prod(part) for part in parts])], options)
-            return jnp.moveaxis(y.reshape(x.shape), adjacent, axes)
+        def by_rows(x: Array) -> Array:
+            x = jnp.moveaxis(x, axes, last)
+            rows = x.reshape(-1, math.prod(x.shape[axis] for axis in last))
+            (y,) = reserve.run(routine, [rows], options)
+            return jnp.moveaxis(y.reshape(x.shape), last, axes)
 
-        return sharding.keep_sharded(on_three_axes, x)
+        return sharding.keep_sharded(by_rows, x)
 
     reason = "cuDNN needs a second pass for rows of minus infinity, and is then slower than XLA"
     return dispatch(op, compute, [x], implementation, lambda: reason)
@@ -70,7 +69,7 @@ def _run(op: str, routine: "_Softmax", x: Any, axis: Any, implementation: str | 
 
 @dataclasses.dataclass(frozen=True)
 class _Softmax(reserve.Routine):
-    """Over the middle of three axes."""
+    """Over each row of a matrix."""
 
     log: bool
 
