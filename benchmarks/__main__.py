@@ -53,7 +53,7 @@ def main() -> int:
         "--threads",
         type=int,
         default=1,
-        help="compile all cases first, on this many threads; first calls but auto's then read longer",
+        help="compile all cases first, on this many threads; only auto's first call is then true",
     )
     parser.add_argument("--json", type=pathlib.Path, default="benchmark-results.json")
     args = parser.parse_args()

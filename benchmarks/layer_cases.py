@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,7 @@ class Layer:
     torch_layout: str | None = "last"  # Where those channels lie in memory.
     training: bool = True
     prepare: Function = lambda *inputs: inputs
-    stable: Function | None = None  # Flax's norms take the variance in one pass unless told.
+    peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # Beside `xla`.
 
     def case(self, dtype: str, scale: float) -> Case:
         shapes = [(max(1, round(scale * shape[0])), *shape[1:]) for shape in self.data]
@@ -51,7 +51,7 @@ class Layer:
             f"{self.name}/{dtype}",
             draw,
             wrap(self.ours),
-            {"xla": wrap(self.xla)} | ({"stable": wrap(self.stable)} if self.stable else {}),
+            {name: wrap(f) for name, f in {"xla": self.xla, **self.peers}.items()},
             self.torch and self.in_torch,
             TOLERANCES[dtype],
         )
@@ -158,7 +158,7 @@ def batch_norm(name: str, shape: Shape, *, relu: bool = False, residual: bool = 
         around(flax(module), jax.nn.relu),
         around(lambda x, *p: functional.batch_norm(x, None, None, *p, True), lambda y: y.relu_()),
         None if axis == 1 else "last",
-        stable=around(flax(module, use_fast_variance=False), jax.nn.relu),
+        peers={"stable": around(flax(module, use_fast_variance=False), jax.nn.relu)},
     )
 
 
@@ -196,15 +196,17 @@ def grid_sample(name: str, shape: Shape) -> Layer:
         theta = jnp.tile(jnp.array([[cos, -sin, 0], [sin, cos, 0]]), (len(x), 1, 1))
         return x, jco.affine_grid(theta, size, True, implementation="xla")
 
+    ours = partial(jco.grid_sample, align_corners=True, channels_first=first)
     return Layer(
         f"grid_sample/{name}",
         [shape],
         [],
-        partial(jco.grid_sample, align_corners=True, channels_first=first),
+        ours,
         lambda x, grid: jnp.moveaxis(jax.vmap(bilinear)(jnp.moveaxis(x, at, 3), grid), 3, at),
         lambda x, grid: functional.grid_sample(x, grid, align_corners=True),
         None if first else "last",
         prepare=prepare,
+        peers={"reference": partial(ours, implementation="xla")},
     )
 
 
@@ -246,10 +248,12 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     im2col = partial(jco.im2col, window_shape=(3, 3)), lambda x: patches(x, (3, 3), (1, 1), "VALID")
     yield Layer("im2col/3x3", [(16, 56, 56, 64)], [], *im2col), half
     yield from ((pool(name), half) for name in ("max_pool", "avg_pool"))
+    yield dataclasses.replace(pool("max_pool"), name="max_pool/forward", training=False), half
 
     yield batch_norm("last", bands), both
     yield batch_norm("relu", bands, relu=True), half
     yield batch_norm("residual-relu", bands, relu=True, residual=True), both
+    yield batch_norm("30-channels", (512, 56, 56, 30)), half
     yield batch_norm("first", (64, 256, 56, 56)), half
     yield (
         Layer(

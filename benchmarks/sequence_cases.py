@@ -226,4 +226,3 @@ def all_cases(scale: float) -> Iterator[Case]:
     yield speech_case(*scaled(32))
     # Ten times the length, for memory.
     yield rnn_case("lstm", "float32", *scaled(16, 10_000, 128, 1), brief=True)
-    yield rnn_case("lstm", "bfloat16", *scaled(32, 4000, 256, 1), brief=True)

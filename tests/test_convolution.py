@@ -24,6 +24,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 from layer_rows import conv, conv_transpose
+from rows import ACTIVATIONS
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import native
@@ -113,12 +114,12 @@ def test_batch_axes_and_empty_ones(implementation):
 
 
 @skip_auto
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_nan_stays_in_its_windows_and_passes_a_relu(dtype, implementation):
-    x, kernel = np.ones((1, 8, 8, 8), dtype), np.ones((3, 3, 8, 8), dtype)
+@pytest.mark.parametrize(("size", "dtype"), [(8, "float32"), (8, "bfloat16"), (64, "bfloat16")])
+def test_nan_stays_in_its_windows_and_passes_a_relu(size, dtype, implementation):
+    x, kernel = np.ones((1, size, size, size), dtype), np.ones((3, 3, size, size), dtype)
     x[0, 4, 4, 0] = np.nan
-    y = jco.conv(x, kernel, np.zeros(8, dtype), activation="relu")
-    assert np.isnan(wide(y)).sum() == 9 * 8
+    y = jco.conv(x, kernel, np.zeros(size, dtype), activation="relu")
+    assert np.isnan(wide(y)).sum() == 9 * size
 
 
 def test_per_example_gradients_of_the_kernel(cudnn):
@@ -189,6 +190,7 @@ def test_batch_of_65536(cudnn):
         (jco.conv, (8, 28, 28, 32), (3, 3, 32, 64), dict(strides=2), "float32"),
         (jco.conv, (8, 64, 64, 3), (7, 7, 3, 32), dict(strides=2, padding=3), "float16"),
         (jco.conv, (8, 28, 28, 48), (5, 5, 1, 48), dict(groups=48), "bfloat16"),
+        (jco.conv, (8, 200, 64), (5, 1, 64), dict(groups=64), "bfloat16"),
         (conv, (8, 28, 28, 32), (3, 3, 8, 32), dict(groups=4, dilation=2), "float32"),
         (jco.conv_transpose, (1, 16, 16, 8, 64), (3, 3, 3, 1, 64), dict(strides=2), "bfloat16"),
         (jco.conv_transpose, (4, 256, 64), (16, 32, 64), dict(strides=8), "bfloat16"),
@@ -203,6 +205,14 @@ def test_timed_plans(op, x, kernel, options, dtype, cudnn):
     text = lower_for_cuda(lambda *inputs: op(*inputs, **options), *inputs)
     assert steps(text) == ["convolution"]
     assert native.module().plans_built() <= built + ("activation" in options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["clipped_relu", "elu", "gelu", "softplus", "complement"])
+def test_fused_activations(activation, cudnn):
+    x, kernel, bias = (normal(s, "float16") / 2 for s in [(2, 5, 5, 8), (1, 1, 8, 8), (8,)])
+    y = jco.conv(x, kernel, bias, residual=x, activation=activation)
+    assert_close(y, ACTIVATIONS[activation](oracles.conv(wide(x), kernel) + bias + x))
 
 
 @pytest.mark.gpu

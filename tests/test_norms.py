@@ -222,6 +222,7 @@ def test_the_relus_mask_is_the_references(cudnn):
     ("f", "shape", "dtype"),
     [
         (CENTRED["batch"][0], (32, 784, 64), "bfloat16"),
+        (lambda *a: jco.batch_norm(*a)[0], (3, 300, 301, 16), "float32"),
         (CENTRED["batch"][0], (65_536, 1, 8), "float32"),
         (
             lambda x, *rest: jco.batch_norm(x, *rest, residual=x, activation="relu")[0],

@@ -1,11 +1,11 @@
-"""The primitive for a linear map of each item of a batch. It is its own transpose."""
+"""The primitive for a linear map of each item of a batch, and for the map's transpose."""
 
 import abc
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jax_cudnn_ops.core.arguments import Shape
 from jax_cudnn_ops.core.primitive import Context, Op
@@ -54,14 +54,9 @@ def _route(context: Context, x: Array, *, map: LinearMap, item: Shape, transpose
 
 
 _apply = Op("linear_map", _reference, _route)
+_apply.def_batch_by_folding()
 
 
 @_apply.def_linear
 def _transpose(cotangent: Array, x: Any, *, transposed: bool, **params: Any) -> Array:
     return _apply(cotangent, transposed=not transposed, **params)
-
-
-@_apply.def_batch
-def _fold_into_batch(x: Array, **params: Any) -> Array:
-    y = _apply(lax.collapse(x, 0, 2), **params)
-    return y.reshape(*x.shape[:2], *y.shape[1:])

@@ -149,6 +149,15 @@ class Op:
         batching.fancy_primitive_batchers[self.primitive] = batch
         return rule
 
+    def def_batch_by_folding(self) -> None:
+        """For an op on each item of a batch, which all its operands and results have first."""
+
+        def fold(*operands: Array, **params: Any) -> Any:
+            results = self(*(jax.lax.collapse(x, 0, 2) for x in operands), **params)
+            return jax.tree.map(lambda y: y.reshape(*operands[0].shape[:2], *y.shape[1:]), results)
+
+        self.def_batch(fold)
+
     def lower_reference(self, ctx: Any, *operands: Any, options: Options, **params: Any) -> Any:
         if options.implementation == "cudnn" and self.route is not None:
             platforms = " or ".join(p for p in ctx.module_context.platforms if p != "cuda")
@@ -223,6 +232,11 @@ def jvp_of(f: Rule, operands: Sequence[Array], tangents: Sequence[Array | None])
 
     moving = {i: t for i, t in enumerate(tangents) if t is not None}
     return jax.jvp(of_moving, [{i: operands[i] for i in moving}], [moving])
+
+
+def spread(x: Array, size: int) -> Array:
+    """In a batching rule that `broadcasts`, gives an unmapped operand the mapped axis."""
+    return jnp.broadcast_to(x, (size, *x.shape[1:]))
 
 
 def is_linear(operand: Any) -> bool:

@@ -23,7 +23,7 @@ from jax.interpreters import ad, partial_eval
 
 from jax_cudnn_ops.core import custom_call, sharding
 from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.primitive import Context, Op, jvp_of
+from jax_cudnn_ops.core.primitive import Context, Op, jvp_of, spread
 from jax_cudnn_ops.core.settings import Options
 
 Arrays = Sequence[Array]
@@ -170,12 +170,9 @@ def _batch_infer(*operands: Array, routine: Routine, groups: int, options: Optio
     (size,) = jnp.broadcast_shapes(*(x.shape[:1] for x in operands))
     pairs = list(zip(operands, routine.operand_axes, strict=True))
 
-    def spread(x: Array) -> Array:
-        return jnp.broadcast_to(x, (size, *x.shape[1:]))
-
     if size == 0 or any(x.shape[0] != 1 for x, axis in pairs if axis is None):
-        return run(routine, list(map(spread, operands)), options, groups=groups + 1)
-    folded = [_join(x if axis is None else spread(x), axis, groups) for x, axis in pairs]
+        return run(routine, [spread(x, size) for x in operands], options, groups=groups + 1)
+    folded = [_join(x if axis is None else spread(x, size), axis, groups) for x, axis in pairs]
     results = run(routine, folded, options, groups=groups)
     return [
         _split(y, axis, groups, size) for y, axis in zip(results, routine.result_axes, strict=True)

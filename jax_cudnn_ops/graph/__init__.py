@@ -2,15 +2,12 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from jax_cudnn_ops.core.program import Step, View
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.graph import grid
-
-_WORTH_TUNING = 2**16  # Elements. Below it, any plan takes about as long as its launch.
 
 
 class Graph:
@@ -46,14 +43,6 @@ class Graph:
         notes = [*exclude, "NONDETERMINISTIC"] if options.deterministic else exclude
         graph = {"nodes": self._nodes, "outputs": [x.index for x in values], "exclude": notes}
         return Step("graph", [*self._views, *views], graph | parameters)
-
-    def tuned_step(
-        self, values: Sequence["Value"], views: Sequence[View], options: Options, **parameters: Any
-    ) -> Step:
-        """As `step`, by the plan that times fastest."""
-        elements = max(math.prod(view.dims) for view in (*self._views, *views))
-        tune = elements >= _WORTH_TUNING and not options.deterministic
-        return self.step(values, views, options, tune=tune, **parameters)
 
     def store(
         self, value: "Value", view: View, options: Options, *, exact: bool = False

@@ -1,4 +1,4 @@
-"""Convolution and transposed convolution: their arguments, and the choice of implementation."""
+"""Convolution and transposed convolution: the public functions and their arguments."""
 
 import dataclasses
 from typing import Any
@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.core.dispatch import dispatch
-from jax_cudnn_ops.core.dtypes import FLOAT64
 from jax_cudnn_ops.core.settings import Implementation, Options
 from jax_cudnn_ops.ops import convolution_primitives as primitives
 from jax_cudnn_ops.ops.activations import Activation
 from jax_cudnn_ops.ops.convolution_route import Convolution
 from jax_cudnn_ops.ops.shapes import with_rank
 from jax_cudnn_ops.ops.windows import Images, Padding, PerAxis, Window, per_axis
+
+_LAYOUT_HINT = "The window comes first, and channels_first=True applies to x alone."
 
 
 def conv(
@@ -87,12 +88,7 @@ def conv(
 
         return images.apply(convolve, x, kernel, bias, residual)
 
-    def objection() -> str | None:
-        if channels_first:
-            return "XLA can keep channels last between layers, where cuDNN would transpose at each"
-        return _objection(convolution, kernel, dtype)
-
-    return dispatch(op, compute, [x, kernel], implementation, objection)
+    return dispatch(op, compute, [x, kernel], implementation, lambda: None)
 
 
 def conv_transpose(
@@ -150,20 +146,7 @@ def conv_transpose(
 
         return images.apply(convolve, x, kernel, bias)
 
-    return dispatch(
-        op, compute, [x, kernel], implementation, lambda: _objection(convolution, kernel, dtype)
-    )
-
-
-_LAYOUT_HINT = "The window comes first, and channels_first=True applies to x alone."
-
-
-def _objection(convolution: Convolution, kernel: Array, dtype: np.dtype) -> str | None:
-    if dtype == FLOAT64:
-        return "XLA calls the same float64 kernels"
-    if primitives.is_sum_of_shifts(convolution, kernel.shape):
-        return "a depthwise 1-D convolution is fastest as a sum of shifted products"
-    return None
+    return dispatch(op, compute, [x, kernel], implementation, lambda: None)
 
 
 def _check_operands(

@@ -16,16 +16,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_ops.core import custom_call, sharding
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.dtypes import accumulator
 from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.primitive import Context, Op, is_linear, jvp_of
+from jax_cudnn_ops.core.primitive import Context, Op, is_linear, jvp_of, spread
 from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.ops import convolution_route, windows
+from jax_cudnn_ops.ops import convolution_route
 from jax_cudnn_ops.ops.activations import Activation
 from jax_cudnn_ops.ops.convolution_route import ROLES, Convolution, by_role
-
-_MOST_SHIFTS = 32
 
 
 def solve(conv: Convolution, known: Mapping[str, Array], options: Options) -> Array:
@@ -44,21 +40,11 @@ def fused(
     return _fused(*operands, conv=conv, function=function, options=options)
 
 
-def is_sum_of_shifts(conv: Convolution, kernel: Shape) -> bool:
-    """Whether the reference does without XLA's convolution, which is slow for this case."""
-    return len(kernel) == 3 and kernel[1:] == (1, conv.groups) and 1 < kernel[0] <= _MOST_SHIFTS
-
-
 def _convolve(x: Array, w: Array, *, conv: Convolution) -> Array:
     window = conv.window
     shape = conv.shape_of("y", dict(x=x, w=w))
     if 0 in (*shape, x.size):
         return jnp.zeros_like(x, shape=shape)
-    if is_sum_of_shifts(conv, w.shape):
-        wide = accumulator(x.dtype)
-        taps = window.taps(windows.pad(x.astype(wide), window.padding), 0)
-        products = map(operator.mul, taps, jnp.split(w.astype(wide), len(taps)))
-        return functools.reduce(operator.add, products).astype(x.dtype)
     spatial = "DHW"[-len(window.shape) :]
     return lax.conv_general_dilated(
         x,
@@ -113,24 +99,20 @@ def _transpose(
     return solve(conv, {**known, wanted: cotangent}, options)
 
 
-def _spread(x: Array, size: int) -> Array:
-    return jnp.broadcast_to(x, (size, *x.shape[1:]))
-
-
 def _batch(*operands: Array, conv: Convolution, wanted: str, options: Options) -> Array:
     """With a shared kernel a mapped axis is more batch, and otherwise more groups."""
     (size,) = jnp.broadcast_shapes(*(x.shape[:1] for x in operands))
     known = by_role(wanted, operands)
     if size == 0:
         return jax.vmap(functools.partial(_reference, conv=conv, wanted=wanted))(
-            *(_spread(x, 0) for x in operands)
+            *(spread(x, 0) for x in operands)
         )
     if "w" in known and len(known["w"]) == 1:
         batch = known["y" if wanted == "x" else "x"].shape[1]
         result = solve(conv, {role: lax.collapse(x, 0, 2) for role, x in known.items()}, options)
         return result.reshape(size, batch, *result.shape[1:])
     joined = {
-        role: lax.collapse(jnp.moveaxis(_spread(x, size), 0, -2), x.ndim - 2)
+        role: lax.collapse(jnp.moveaxis(spread(x, size), 0, -2), x.ndim - 2)
         for role, x in known.items()
     }
     result = solve(dataclasses.replace(conv, groups=size * conv.groups), joined, options)
@@ -151,7 +133,7 @@ def _fused_route(
     context: Context, x: Array, w: Array, *addends: Array, conv: Convolution, function: Activation
 ) -> Array:
     route = functools.partial(convolution_route.solve, context, conv=conv, wanted="y")
-    if conv.is_aligned(w.shape, w.dtype):
+    if conv.is_aligned(w):
         with contextlib.suppress(UnsupportedError):
             return custom_call.follow(functools.partial(route, function=function), x, w, *addends)
     return function.apply([route(x, w), *addends], x.dtype, context.options.unless_auto())

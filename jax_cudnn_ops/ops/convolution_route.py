@@ -26,6 +26,7 @@ ROLES = ("x", "w", "y")
 # These lose digits, or carry a NaN beyond its window.
 _INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
 _WRONG_3D_DATA_GRADIENT = 23  # An engine that PyTorch blocks for its wrong results.
+_WORTH_TUNING = 2**16  # Elements. Below it, any plan takes about as long as its launch.
 _SCRATCH, _SPLIT_SUMS = 2**22, 2**26  # Bytes.
 
 
@@ -49,10 +50,10 @@ class Convolution:
     def uses_tensor_cores(self, dtype: np.dtype) -> bool:
         return dtype.itemsize == 2 or (dtype == FLOAT32 and self.precision != lax.Precision.HIGHEST)
 
-    def is_aligned(self, kernel: Shape, dtype: np.dtype) -> bool:
+    def is_aligned(self, kernel: Any) -> bool:
         """Whether the tensor cores take the arrays as they are. Those engines also fuse."""
-        has_whole_tiles = kernel[-2] % 8 == kernel[-1] % 8 == 0
-        return has_whole_tiles and self.groups == 1 and self.uses_tensor_cores(dtype)
+        has_whole_tiles = kernel.shape[-2] % 8 == kernel.shape[-1] % 8 == 0
+        return has_whole_tiles and self.groups == 1 and self.uses_tensor_cores(kernel.dtype)
 
 
 def by_role(wanted: str, operands: Sequence[Any]) -> dict[str, Any]:
@@ -120,24 +121,29 @@ def _call(
     value = graph.add("convolution", graph.inputs[:2], wanted=wanted, **geometry)
     if function is not None:
         value = function.on_graph(functools.reduce(operator.add, graph.inputs[2:], value))
-    step = graph.tuned_step(
+    step = graph.step(
         [value],
         [output],
         options,
+        tune=max(x.size for x in tensors) >= _WORTH_TUNING and not options.deterministic,
         exclude=[*_INEXACT, "TENSOR_CORE"] if channels_first else _INEXACT,
         avoid=[_WRONG_3D_DATA_GRADIENT] if (wanted, len(shape)) == ("x", 5) else [],
     )
-    # Room for a plan to pad or transpose every tensor. An aligned one at most splits a sum.
-    copies = sum(math.prod(v.dims) // v.dims[1] * (v.dims[1] + 7) for v in (*views[:2], output))
-    room = _SCRATCH + copies * dtype.itemsize
-    if conv.is_aligned(conv.shape_of("w", known) if wanted == "w" else known["w"].shape, dtype):
-        room = min(
-            room, _SPLIT_SUMS if wanted == "w" else _SCRATCH + 2 * known["w"].size * dtype.itemsize
-        )
+    kernel = known["w"] if "w" in known else ShapeDtypeStruct(shape, dtype)
+    room = _room(conv, wanted, kernel, [*views[:2], output])
     workspace_bytes = custom_call.optional_workspace(options, room)
     found = custom_call.run([step], inputs, result, workspace_bytes=workspace_bytes)
     found = found.transpose(np.argsort(orders[wanted]))
     return windows.unpad(found, padding) if wanted == "x" else found
+
+
+def _room(conv: Convolution, wanted: str, kernel: Any, views: Sequence[View]) -> int:
+    """Bytes for a plan to pad or transpose every tensor. An aligned one needs far less."""
+    elements = sum(math.prod(v.dims) // v.dims[1] * (v.dims[1] + 7) for v in views)
+    copies = _SCRATCH + elements * kernel.dtype.itemsize
+    if not conv.is_aligned(kernel):
+        return copies
+    return min(copies, _SPLIT_SUMS if wanted == "w" else _SCRATCH + 8 * kernel.size)
 
 
 def _order(role: str, rank: int, channels_first: bool) -> list[int]:

@@ -188,11 +188,6 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> t
     return losses, jnp.sum(gradient * tangent.astype(gradient.dtype), (1, 2))
 
 
-def _fold_into_batch(op: Op, *operands: Array, **params: Any) -> Any:
-    results = op(*(lax.collapse(x, 0, 2) for x in operands), **params)
-    return jax.tree.map(lambda y: y.reshape(*operands[0].shape[:2], *y.shape[1:]), results)
-
-
 _loss.def_value_and_jvp(_jvp)
-for _op in (_loss, _with_gradient):
-    _op.def_batch(functools.partial(_fold_into_batch, _op))
+_loss.def_batch_by_folding()
+_with_gradient.def_batch_by_folding()

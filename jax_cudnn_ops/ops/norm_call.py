@@ -166,7 +166,9 @@ class NormCall:
         residual = [] if self.residual is None else [self.residual]
         operands = [arrange(self.x), parameter(self.scale, 1), parameter(self.bias, 0)]
         operands += map(arrange, residual * relu)
-        routine = Norm(kind, float(self.epsilon), relu, has_residual=len(operands) == 4)
+        sizes = [self.x.shape[axis] for axis in self.other_axes[1:] if kind == "batch"]
+        image = math.prod(sizes[:-1]), math.prod(sizes[-1:])
+        routine = Norm(kind, float(self.epsilon), relu, len(operands) == 4, image)
         y, mean, _, variance = (a[..., :channels] for a in reserve.run(routine, operands, options))
         y = y.reshape([self.x.shape[axis] for axis in order]).transpose(np.argsort(order))
         if not relu:

@@ -111,5 +111,8 @@ _rescale.def_batch(_rescale, broadcasts=True)
 
 
 @_rescale.def_value_and_jvp
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
-    return jvp_of(functools.partial(_in_steps, **params), operands, tangents)
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, options: Options, **params: Any
+) -> tuple[Array, Array]:
+    in_steps = functools.partial(_in_steps, options=options.unless_auto(), **params)
+    return jvp_of(in_steps, operands, tangents)

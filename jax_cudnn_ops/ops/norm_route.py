@@ -35,6 +35,8 @@ class Norm(reserve.Routine):
     epsilon: float
     relu: bool = False
     has_residual: bool = False
+    # The height and width of a batch norm's images. cuDNN's choice of plan goes by them.
+    image: tuple[int, int] = (1, 1)
 
     @property
     def axis(self) -> int:
@@ -79,7 +81,7 @@ class Norm(reserve.Routine):
         statistic = ShapeDtypeStruct(kept(x.shape, (self.axis,)), FLOAT32)
         if self.kind != "batch":
             is_rms = self.kind == "rms"
-            call = _Call(self.kind, [x, scale] if is_rms else operands)
+            call = _Call(self, [x, scale] if is_rms else operands)
             values = call.add("norm", [self.epsilon, *call.inputs], 3 - is_rms)
             types = [type_of(x), statistic, statistic][: len(values)]
             y, *means, inverse = call.run(context.options, values, types)
@@ -87,7 +89,7 @@ class Norm(reserve.Routine):
 
         # With a momentum of 1 the next running variance is the batch's, unbiased.
         zeros = custom_call.constant(0, 2 * scale.size, FLOAT32)
-        call = _Call(self.kind, [x, scale, bias, *residual], running=zeros)
+        call = _Call(self, [x, scale, bias, *residual], running=zeros)
         x_, scale_, bias_, *residual_, old_mean, old_variance = call.inputs
         inputs: Any = [self.epsilon, x_, scale_, bias_, old_mean, old_variance, 1.0]
         y_, *statistics = call.add("norm", inputs, 5)
@@ -105,7 +107,7 @@ class Norm(reserve.Routine):
         self._check_limits(context, x)
         is_rms = self.kind == "rms"
         operands = [cotangents[0], x, scale, *([inverse] if is_rms else [mean, inverse])]
-        call = _Call(self.kind, [*operands, saved.reserve] if self.relu else operands)
+        call = _Call(self, [*operands, saved.reserve] if self.relu else operands)
         dy, *rest = call.inputs[: len(operands)]
         if self.relu:
             dy = dy.apply("MUL", call.inputs[-1], dtype=x.dtype.name)
@@ -139,8 +141,8 @@ class _Composed(Norm):
 class _Call:
     """A graph over whole arrays. Those of bytes are masks, and `running` holds two statistics."""
 
-    def __init__(self, kind: str, operands: Arrays, running: Array | None = None) -> None:
-        self._kind, self._operands = kind, list(operands)
+    def __init__(self, norm: Norm, operands: Arrays, running: Array | None = None) -> None:
+        self._norm, self._operands = norm, list(operands)
         views = [self._view(index, x) for index, x in enumerate(operands)]
         if running is not None:
             channels = operands[0].shape[1]
@@ -151,14 +153,14 @@ class _Call:
         self.inputs = self._graph.inputs
 
     def add(self, op: str, inputs: Sequence[Value | float], results: int) -> list[Value]:
-        return self._graph.add_many(op, inputs, results, kind=self._kind)
+        return self._graph.add_many(op, inputs, results, kind=self._norm.kind)
 
     def run(
         self, options: Options, values: Sequence[Value], types: Sequence[ShapeDtypeStruct]
     ) -> list[Array]:
         outputs = [self._view(index, y) for index, y in enumerate(types, len(self._operands))]
         masks = [i for i, view in enumerate([*self._views, *outputs]) if len(view.dims) == 1]
-        step = self._graph.tuned_step(values, outputs, options, masks=masks)
+        step = self._graph.step(values, outputs, options, masks=masks)
         rows, channels = self._operands[0].shape
         wanted = 2**20 + 8 * min(rows, _PARTIAL_SUMS) * channels
         found = custom_call.run_many(
@@ -173,8 +175,8 @@ class _Call:
         if x.dtype == jnp.uint8:
             return View.packed(buffer, x.shape)
         rows, channels = x.shape
-        shape = (1, rows, 1, channels) if self._kind == "batch" else (rows, 1, 1, channels)
-        return View.image(buffer, shape)
+        height, width = self._norm.image if rows > 1 else (1, 1)
+        return View.image(buffer, (rows // (height * width), height, width, channels))
 
 
 def _padded(x: Array) -> Array:

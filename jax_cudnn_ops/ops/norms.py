@@ -1,5 +1,6 @@
 """Batch, layer, RMS, instance and group norm: the public functions."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.core.dtypes import FLOAT32
 from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.ops import elementwise
 from jax_cudnn_ops.ops.norm_call import NormCall
 
 _BY_LAYER_NORM = "XLA is faster than a layer norm between transposes"
@@ -94,7 +96,8 @@ def batch_norm_inference(
     def compute(call: NormCall, options: Options) -> Array:
         return call.rescale(call.x, call.mean, lax.rsqrt(call.var + call.epsilon), options)
 
-    return call.dispatch(compute, implementation, lambda: "XLA fuses it with its neighbours")
+    objection = functools.partial(elementwise.objection, [call.x, call.mean], call.x.dtype)
+    return call.dispatch(compute, implementation, objection)
 
 
 def layer_norm(

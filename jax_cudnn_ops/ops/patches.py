@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +23,7 @@ from jax_cudnn_ops.ops.windows import Images, Padding, PerAxis, Window
 
 def im2col(
     x: ArrayLike,
-    window_shape: PerAxis,
+    window_shape: Sequence[int],
     *,
     strides: PerAxis = 1,
     padding: Padding = "VALID",
@@ -63,8 +64,13 @@ class _Patches(LinearMap):
         if 0 in shape:
             return jnp.zeros_like(x, shape=shape)
         y = windows.pad(x.astype(accumulator(x.dtype)), window.padding)  # The gradient is a sum.
-        for axis in range(len(window.shape)):
-            y = jnp.stack(window.taps(y, axis), -1)
+        axes = zip(window.output_sizes, window.strides, window.spans, window.dilation, strict=True)
+        for axis, (count, stride, span, dilation) in enumerate(axes, 1):
+            places = [
+                lax.slice_in_dim(y, start, start + (count - 1) * stride + 1, stride, axis)
+                for start in range(0, span, dilation)
+            ]
+            y = jnp.stack(places, -1)
         return y.reshape(shape).astype(x.dtype)
 
     def forward(self, options: Options, x: Array, shape: Shape) -> Array:

@@ -90,15 +90,6 @@ class Window:
         axes = zip(self.sizes, self.padding, self.spans, self.strides, strict=True)
         return tuple(jax.core.max_dim(0, (n + sum(p) - k) // s + 1) for n, p, k, s in axes)
 
-    def taps(self, x: Array, axis: int) -> list[Array]:
-        """For each place in the window along one axis, what it sees of the padded `x`."""
-        stride, count = self.strides[axis], self.output_sizes[axis]
-        starts = range(0, self.spans[axis], self.dilation[axis])
-        return [
-            lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, axis + 1)
-            for start in starts
-        ]
-
     def for_cudnn(self) -> tuple[dict[str, Shape], Pairs]:
         """cuDNN's parameters, for two axes or more and even padding, and the padding left over."""
         even, rest = [], []
@@ -118,12 +109,12 @@ class Window:
         return parameters | dict(dilation=ones + self.dilation), tuple(rest)
 
 
-def pad(x: Array, padding: Pairs, value: float = 0) -> Array:
+def pad(x: Array, padding: Pairs) -> Array:
     """Pads or crops the spatial axes of a canonical array."""
     if not any(map(any, padding)):
         return x
     return lax.pad(
-        x, jnp.full_like(x, value, shape=()), [(0, 0, 0), *((*p, 0) for p in padding), (0, 0, 0)]
+        x, jnp.zeros_like(x, shape=()), [(0, 0, 0), *((*p, 0) for p in padding), (0, 0, 0)]
     )
 
 
