@@ -122,6 +122,14 @@ def test_nan_stays_in_its_windows_and_passes_a_relu(size, dtype, implementation)
     assert np.isnan(wide(y)).sum() == 9 * size
 
 
+@skip_auto
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_long_sums_do_not_round(dtype, implementation):
+    x, kernel = np.ones((4096, 2, 8), dtype), np.ones((1, 8, 8), dtype)
+    assert (value_and_pullback(jco.conv, [x, kernel], x)[1][1] == 8192).all()
+    assert (jco.conv(x.reshape(1, 8, 8192), np.ones((1, 8192, 8), dtype)) == 8192).all()
+
+
 def test_per_example_gradients_of_the_kernel(cudnn):
     x, kernel = normal((3, 6, 2)), normal((2, 2, 3))
     gradient = jax.grad(lambda kernel, x: (conv(x, kernel) ** 2).sum())

@@ -41,7 +41,7 @@ def local_response_norm(
     The sum is over `size` neighbours along `axis`. An even window leans to lower channels.
 
     Example:
-        >>> print(jco.local_response_norm(jnp.array([1.0, 3.0]), 1, alpha=1, beta=1))
+        >>> print(jco.local_response_norm(jnp.array([1.0, 3.0]), 1, alpha=1, beta=1).round(3))
         [0.5 0.3]
     """
     op = "local_response_norm"
@@ -96,7 +96,7 @@ def divisive_norm(
         channels_first: whether the arrays are `(N, C, *spatial)`.
 
     Example:
-        >>> print(jco.divisive_norm(jnp.ones((1, 3, 1)), 3, alpha=3, beta=1, k=2)[0, :, 0])
+        >>> print(jco.divisive_norm(jnp.ones((1, 3, 1)), 3, alpha=3, beta=1, k=2)[0, :, 0].round(3))
         [0.25 0.2  0.25]
     """
     op = "divisive_norm"

@@ -165,7 +165,8 @@ class NormCall:
         relu = kind == "batch" and self.function.kind == "relu"
         residual = [] if self.residual is None else [self.residual]
         operands = [arrange(self.x), parameter(self.scale, 1), parameter(self.bias, 0)]
-        operands += map(arrange, residual * relu)
+        if relu:  # Only a relu takes the residual into the routine.
+            operands += map(arrange, residual)
         sizes = [self.x.shape[axis] for axis in self.other_axes[1:] if kind == "batch"]
         image = math.prod(sizes[:-1]), math.prod(sizes[-1:])
         routine = Norm(kind, float(self.epsilon), relu, len(operands) == 4, image)

@@ -76,31 +76,37 @@ class Norm(reserve.Routine):
         return _Composed(**dataclasses.asdict(self))
 
     def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
-        x, scale, bias, *residual = operands
+        x = operands[0]
         self._check_limits(context, x)
         statistic = ShapeDtypeStruct(kept(x.shape, (self.axis,)), FLOAT32)
-        if self.kind != "batch":
-            is_rms = self.kind == "rms"
-            call = _Call(self, [x, scale] if is_rms else operands)
-            values = call.add("norm", [self.epsilon, *call.inputs], 3 - is_rms)
-            types = [type_of(x), statistic, statistic][: len(values)]
-            y, *means, inverse = call.run(context.options, values, types)
-            return [y, *(means or [0 * inverse]), inverse, inverse**-2 - self.epsilon]
+        if self.kind == "batch":
+            return self._batch_forward(context.options, operands, statistic, training)
+        is_rms = self.kind == "rms"
+        call = _Call(self, operands[:2] if is_rms else operands)
+        values = call.add("norm", [self.epsilon, *call.inputs], 3 - is_rms)
+        types = [type_of(x), statistic, statistic][: len(values)]
+        y, *means, inverse = call.run(context.options, values, types)
+        return [y, *(means or [0 * inverse]), inverse, inverse**-2 - self.epsilon]
 
-        # With a momentum of 1 the next running variance is the batch's, unbiased.
-        zeros = custom_call.constant(0, 2 * scale.size, FLOAT32)
-        call = _Call(self, [x, scale, bias, *residual], running=zeros)
-        x_, scale_, bias_, *residual_, old_mean, old_variance = call.inputs
-        inputs: Any = [self.epsilon, x_, scale_, bias_, old_mean, old_variance, 1.0]
-        y_, *statistics = call.add("norm", inputs, 5)
-        y_ = y_ + residual_[0] if residual else y_
-        y_ = y_.apply("RELU_FWD") if self.relu else y_
-        values, types = [y_, *statistics], [type_of(x), *[statistic] * 4]
+    def _batch_forward(
+        self, options: Options, operands: Arrays, statistic: ShapeDtypeStruct, training: bool
+    ) -> list[Array]:
+        """With a momentum of 1, the next running variance is the batch's own, unbiased."""
+        x = operands[0]
+        call = _Call(self, operands, running=custom_call.constant(0, 2 * x.shape[1], FLOAT32))
+        value, *statistics = call.add(
+            "norm", [self.epsilon, *call.inputs[:3], *call.inputs[-2:], 1.0], 5
+        )
+        if self.has_residual:
+            value += call.inputs[3]
+        if self.relu:
+            value = value.apply("RELU_FWD")
+        values, types = [value, *statistics], [type_of(x), *[statistic] * 4]
         if self.relu and training:
-            values.append(y_ > 0)
+            values.append(value > 0)
             types.append(ShapeDtypeStruct((x.size // 8,), jnp.uint8))
-        y, mean, inverse, _, unbiased, *mask = call.run(context.options, values, types)
-        return [y, mean, inverse, unbiased * (1 - scale.size / x.size), *mask]
+        y, mean, inverse, _, unbiased, *mask = call.run(options, values, types)
+        return [y, mean, inverse, unbiased * (1 - 1 / len(x)), *mask]
 
     def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> Sequence[Any]:
         (x, scale, bias, *_), (_, mean, inverse, _) = saved.operands, saved.results
