@@ -317,10 +317,11 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
 
     def points(theta):
         ys, xs = jnp.meshgrid(*[jnp.linspace(-1, 1, 256)] * 2, indexing="ij")
-        return jnp.einsum("nij,jhw->nhwi", theta, jnp.stack([xs, ys, jnp.ones_like(xs)]))
+        base = jnp.stack([xs, ys, jnp.ones_like(xs)])
+        return jnp.einsum("nij,jhw->nhwi", theta, base).astype(theta.dtype)
 
     ours = partial(jco.affine_grid, size=(256, 256), align_corners=True)
-    yield Layer("affine_grid/256", [(256, 2, 3)], [], ours, points), single
+    yield Layer("affine_grid/256", [(256, 2, 3)], [], ours, points), both
 
 
 def all_cases(scale: float) -> Iterator[Case]:

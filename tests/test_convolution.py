@@ -130,6 +130,18 @@ def test_long_sums_do_not_round(dtype, implementation):
     assert (jco.conv(x.reshape(1, 8, 8192), np.ones((1, 8192, 8), dtype)) == 8192).all()
 
 
+def test_a_linear_fusion_transposes(implementation):
+    x, kernel = normal((2, 3, 8)), normal((2, 8, 8))
+
+    def f(x, bias):
+        y = conv(x, kernel, bias, residual=x)
+        return jco.batch_norm_inference(y, np.zeros(8), np.full(8, 4.0), bias=bias)
+
+    inputs = [x, normal(8)]
+    transposed = jax.jit(jax.linear_transpose(f, *inputs))(x)
+    assert_close(transposed, jax.jit(partial(value_and_pullback, f))(inputs, x)[1])
+
+
 def test_per_example_gradients_of_the_kernel(cudnn):
     x, kernel = normal((3, 6, 2)), normal((2, 2, 3))
     gradient = jax.grad(lambda kernel, x: (conv(x, kernel) ** 2).sum())

@@ -5,8 +5,9 @@ from functools import partial
 import emulator
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from harness import assert_close, lower_for_cuda, targets, value_and_pullback
+from harness import assert_close, lower_for_cuda, normal, targets, value_and_pullback
 from rows import ROWS, TRANSFORMED, join
 
 import jax_cudnn_ops as jco
@@ -97,6 +98,18 @@ def test_symbolic_batch_takes_the_reference(row):
     exported = jax.export.export(jax.jit(row.call))(*types)
     assert not targets(exported.mlir_module())
     assert_close(jax.jit(exported.call)(*row.inputs()), row.value(*row.inputs()))
+
+
+@pytest.mark.cpu
+def test_symbolic_image_sizes():
+    def f(x):
+        y = jco.max_pool(jco.conv(x, np.ones((3, 3, 2, 2), "f"), strides=2), (2, 2), 2, "SAME")
+        y = jco.grid_sample(y, jco.affine_grid(np.eye(2, 3, dtype="f")[None] / 2, x.shape[1:3]))
+        return jco.avg_pool(y, (3, 3), 2, "SAME", False), jco.avg_pool(x, x.shape[1:3])
+
+    shape, x = jax.export.symbolic_shape("1, h, w, 2"), normal((1, 7, 10, 2))
+    exported = jax.export.export(jax.jit(f))(jax.ShapeDtypeStruct(shape, "f"))
+    assert_close(jax.jit(exported.call)(x), jax.jit(f)(x))
 
 
 def test_cudnn_refuses_other_platforms():

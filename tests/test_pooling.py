@@ -73,6 +73,7 @@ def test_integers_and_windows_in_padding():
     x = np.array([[-3], [-7], [5]], np.int8)
     assert jco.max_pool(x, (2,), 1, 1).tolist() == [[-3], [-3], [5], [5]]
     assert jco.max_pool(x > 0, (2,)).tolist() == [[False], [True]]
+    assert jco.max_pool(x.astype("float8_e4m3fn"), (2,)).tolist() == [[-3], [5]]
     assert jco.avg_pool(x, (2,)).tolist() == [[-5], [-1]]
     y, (dx,) = value_and_pullback(lambda x: jco.max_pool(x, (1,), 2, 1), [1.0 * x], np.ones((3, 1)))
     assert (y.tolist(), dx.tolist()) == ([[-inf], [-7], [-inf]], [[0], [1], [0]])

@@ -30,6 +30,15 @@ def test_corners(implementation):
     assert jco.grid_sample(SQUARE, points((-1, -1))).item() == 0.25
 
 
+@pytest.mark.parametrize("size", [8, 256])
+def test_a_pixels_centre_takes_the_slope_after_it(size, implementation):
+    """As in PyTorch. A spatial transformer starts there."""
+    x, grid = normal((1, 1, size, 1)), jco.affine_grid(np.eye(2, 3)[None], (1, size))
+    grid = np.round(np.asarray(grid) * size) / size  # Exactly the centres.
+    _, (_, dgrid) = value_and_pullback(jco.grid_sample, [x, grid], np.ones(x.shape))
+    assert_close(dgrid[0, 0, :, 0], np.diff(x.ravel(), append=0) * size / 2, 2e-4)
+
+
 @skip_auto
 def test_over_1024_channels(implementation):
     x = normal((1, 2, 2, 1025))

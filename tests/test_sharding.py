@@ -66,6 +66,19 @@ def test_shard_map_over_some_axes():
     check_sharded(row, jax.shard_map(row.call, mesh=mesh, **specs), mesh)
 
 
+def test_traced_scalars_on_an_explicit_mesh():
+    def f(x, c):
+        with jco.options(implementation="auto"):
+            x = jco.layer_norm(jco.dropout(jax.random.key(0), x, c), epsilon=c)
+            return jco.divisive_norm(jco.local_response_norm(x, 3, alpha=c), 2, k=c)
+
+    inputs = normal((4, 3, 8)), np.float32(0.25)
+    expected = jax.jit(f)(*inputs)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        actual = jax.jit(f)(*jax.device_put(inputs, (P("data"), P())))
+    assert_close(actual, expected)
+
+
 def test_unplaced_inputs():
     row = BY_NAME["band_bias"]
     check_sharded(row, row.call, make_mesh(AxisType.Auto), placed=False)

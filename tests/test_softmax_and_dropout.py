@@ -47,6 +47,8 @@ def test_dropout_keeps_what_bernoulli_draws(implementation, dtype):
     key, x = jax.random.key(3), np.full((7, 9), nan, dtype)
     kept = jax.random.bernoulli(key, 0.7, x.shape)
     assert_close(jco.dropout(jax.random.PRNGKey(3), x, 0.3), np.where(kept, nan, 0))
+    kept = jax.random.bernoulli(key, 1 - np.float32(0.3), x.shape)
+    assert_close(jco.dropout(key, x, np.float32(0.3)), np.where(kept, nan, 0))
     assert not jco.dropout(key, x, 1).any()
     assert np.isnan(np.asarray(jco.dropout(key, x, 0), "f")).all()
 
@@ -57,4 +59,4 @@ def test_dropout_under_vmap_and_with_a_traced_rate(cudnn):
     assert_close(jax.vmap(partial(jco.dropout, x=x, rate=0.5))(keys), expected)
     traced = jax.jit(partial(jco.dropout, implementation="auto"))
     assert_close(traced(keys[0], x, 0.5), expected[0])
-    assert not traced(keys[0], x, 1.0).any()
+    assert not traced(keys[0], x, 1).any()

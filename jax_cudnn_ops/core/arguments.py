@@ -93,6 +93,11 @@ def coefficient(op: str, name: str, value: Any, *, most: float = math.inf) -> fl
     return result
 
 
+def traced(**coefficients: float | Array) -> dict[str, Any]:
+    """Those that a function must take as operands."""
+    return {name: value for name, value in coefficients.items() if not isinstance(value, float)}
+
+
 def key(op: str, value: Any) -> Array:
     """One random key, typed or as `jax.random.PRNGKey` makes it."""
     dtype, rank = getattr(value, "dtype", None), getattr(value, "ndim", None)
@@ -145,6 +150,11 @@ def integer(op: str, name: str, value: Any, *, minimum: int | None = None) -> in
             f"{op}: {name} must be at least {minimum}, got {result}. Pass a larger one."
         )
     return result
+
+
+def size(op: str, name: str, value: Any, *, minimum: int = 0) -> Any:
+    """An integer, or a symbolic size."""
+    return value if jax.export.is_symbolic_dim(value) else integer(op, name, value, minimum=minimum)
 
 
 def axis(op: str, value: Any, shape: Shape, *, name: str = "axis") -> int:

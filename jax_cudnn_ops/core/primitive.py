@@ -127,6 +127,19 @@ class Op:
         ad.primitive_transposes[self.primitive] = transpose
         return rule
 
+    def def_transpose_through(self, expansion: Rule) -> None:
+        """For a fusion of other ops, which `expansion(*operands, **params)` calls in turn."""
+
+        def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[Array | None]:
+            def of_linear(linear: dict[int, Array]) -> Array:
+                return expansion(*(linear.get(i, x) for i, x in enumerate(operands)), **params)
+
+            types = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+            (found,) = jax.linear_transpose(of_linear, types)(ad.instantiate_zeros(cotangent))
+            return [found.get(i) for i in range(len(operands))]
+
+        ad.primitive_transposes[self.primitive] = transpose
+
     def def_batch(self, rule: Rule, *, broadcasts: bool = False) -> Rule:
         """`rule(*operands, **params)` is the op on operands with one more leading axis.
 

@@ -19,7 +19,7 @@ from jax_cudnn_ops.core import custom_call, sharding
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.primitive import Context, Op, is_linear, jvp_of, spread
 from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.ops import convolution_route
+from jax_cudnn_ops.ops import convolution_route, windows
 from jax_cudnn_ops.ops.activations import Activation
 from jax_cudnn_ops.ops.convolution_route import ROLES, Convolution, by_role
 
@@ -45,12 +45,15 @@ def _convolve(x: Array, w: Array, *, conv: Convolution) -> Array:
     shape = conv.shape_of("y", dict(x=x, w=w))
     if 0 in (*shape, x.size):
         return jnp.zeros_like(x, shape=shape)
+    padding = window.padding
+    if any(jax.export.is_symbolic_dim(n) for pair in padding for n in pair):
+        x, padding = windows.pad(x, padding), ((0, 0),) * len(padding)
     spatial = "DHW"[-len(window.shape) :]
     return lax.conv_general_dilated(
         x,
         w,
         window.strides,
-        window.padding,
+        padding,
         rhs_dilation=window.dilation,
         dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=conv.groups,
@@ -140,6 +143,7 @@ def _fused_route(
 
 
 _fused = Op("fused_convolution", functools.partial(_unfused, options=Options("xla")), _fused_route)
+_fused.def_transpose_through(_unfused)
 
 
 @_fused.def_value_and_jvp

@@ -89,8 +89,7 @@ def lengths_to_paddings(lengths: ArrayLike, size: int) -> Array:
     """
     op = "lengths_to_paddings"
     lengths = arguments.integers(op, "lengths", lengths)
-    if not jax.export.is_symbolic_dim(size):
-        size = arguments.integer(op, "size", size, minimum=0)
+    size = arguments.size(op, "size", size)
     positions = lax.broadcasted_iota(jnp.int32, (*(1,) * lengths.ndim, size), lengths.ndim)
     return (positions >= lengths[..., None]).astype(jnp.float32)
 

@@ -33,19 +33,20 @@ def dropout(
     """
     op = "dropout"
     key, x = arguments.key(op, key), arguments.inexact(arguments.array(op, "x", x))
-    keep = 1 - arguments.coefficient(op, "rate", rate, most=1)
-    is_static = isinstance(keep, float)
+    checked = arguments.coefficient(op, "rate", rate, most=1)
+    is_static = isinstance(checked, float)
+    chance = arguments.inexact(jnp.asarray(1 - rate))  # Its dtype decides the random bits.
 
     def compute(options: Options) -> Array:
         if not is_static and options.implementation != "xla":
             raise UnsupportedError("cuDNN takes rate as a constant")
-        scale = 1 / (keep + (keep == 0))
 
-        def drop(x: Array, key: Array) -> Array:
-            mask = jax.random.bernoulli(key, keep, x.shape)
-            return _masked(x, mask, scale=scale, options=options)
+        def drop(x: Array, key: Array, chance: Array) -> Array:
+            keep = 1 - checked if is_static else chance
+            mask = jax.random.bernoulli(key, chance, x.shape)
+            return _masked(x, mask, scale=1 / (keep + (keep == 0)), options=options)
 
-        return x if is_static and keep == 1 else keep_sharded(drop, x, key)
+        return x if is_static and checked == 0 else keep_sharded(drop, x, key, chance)
 
     return dispatch(op, compute, [x], implementation, lambda: "XLA draws and applies in one pass")
 

@@ -1,6 +1,7 @@
 """The reference for `grid_sample`: a weighted sum of the pixels around each point."""
 
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,11 @@ def sample(x: Array, grid: Array, mode: str, padding_mode: str, align_corners: b
     return jnp.sum(jax.vmap(_pick)(x, rows, columns) * weights[..., None], -2)
 
 
+def pixels(points: Array, size: Any, align_corners: bool) -> Array:
+    """Where points lie along an axis, with the pixels' centres at whole numbers."""
+    return (points + 1) / 2 * (size - 1) if align_corners else ((points + 1) * size - 1) / 2
+
+
 def _pick(image: Array, rows: Array, columns: Array) -> Array:
     return image.at[rows, columns].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
@@ -41,7 +47,7 @@ def _taps(points: Array, size: int, mode: str, padding_mode: str, align_corners:
         is_inside = (place >= 0) & (place <= size - 1)
         return jnp.where(is_inside, place, -1).astype(jnp.int32), weight
 
-    place = (points + 1) / 2 * (size - 1) if align_corners else ((points + 1) * size - 1) / 2
+    place = pixels(points, size, align_corners)
     if mode == "bicubic":
         start = jnp.floor(place)
         return [tap(confine(start + i), _cubic(place - start, i)) for i in (-1, 0, 1, 2)]

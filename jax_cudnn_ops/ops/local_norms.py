@@ -50,9 +50,8 @@ def local_response_norm(
     energy = _Energy.parse(op, size, alpha, beta, k)
 
     def compute(options: Options) -> Array:
-        routine = _AcrossChannels(energy)
-
-        def normalise(x: Array) -> Array:
+        def normalise(x: Array, traced: dict[str, Any]) -> Array:
+            routine = _AcrossChannels(dataclasses.replace(energy, **traced))
             wide = x.astype(accumulator(x.dtype))
             wide = wide.reshape(
                 math.prod(x.shape[:band]), x.shape[band], math.prod(x.shape[band + 1 :])
@@ -69,7 +68,7 @@ def local_response_norm(
                 y = jnp.where(is_tame, tame, y)
             return y.reshape(x.shape).astype(x.dtype)
 
-        return sharding.keep_sharded(normalise, x)
+        return sharding.keep_sharded(normalise, x, energy.traced)
 
     reason = "cuDNN's running sum needs a check, and is then slower than XLA"
     return dispatch(op, compute, [x], implementation, lambda: reason)
@@ -118,16 +117,17 @@ def divisive_norm(
         if options.implementation != "xla":
             energy.check_limits()
 
-        def normalise(x: Array, means: Array) -> Array:
+        def normalise(x: Array, means: Array, traced: dict[str, Any]) -> Array:
             at = 1 if channels_first else -1
             operands = [
                 jnp.moveaxis(jnp.broadcast_to(a, x.shape).astype(accumulator(x.dtype)), at, 1)
                 for a in sharding.vary_together([x, means])
             ]
-            (y,) = reserve.run(_AcrossSpace(energy, has_means), operands, options)
+            routine = _AcrossSpace(dataclasses.replace(energy, **traced), has_means)
+            (y,) = reserve.run(routine, operands, options)
             return jnp.moveaxis(y, 1, at).astype(x.dtype)
 
-        return sharding.keep_sharded(normalise, x, means)
+        return sharding.keep_sharded(normalise, x, means, energy.traced)
 
     return dispatch(op, compute, [x], implementation, lambda: "XLA is faster than cuDNN")
 
@@ -147,11 +147,15 @@ class _Energy:
         size = arguments.integer(op, "size", size, minimum=1)
         return cls(size, *(arguments.coefficient(op, *pair) for pair in named))
 
+    @property
+    def traced(self) -> dict[str, Any]:
+        return arguments.traced(alpha=self.alpha, beta=self.beta, k=self.k)
+
     def divide(self, x: Array, mean_square: Array) -> Array:
         return x * (self.k + self.alpha * mean_square) ** -self.beta
 
     def check_limits(self) -> None:
-        if not all(isinstance(factor, float) for factor in (self.alpha, self.beta, self.k)):
+        if self.traced:
             raise UnsupportedError("cuDNN takes alpha, beta and k as constants")
         if self.size > 16 or self.beta < 0.01 or self.k < 1e-5:
             raise UnsupportedError("cuDNN takes sizes to 16, beta from 0.01 and k from 1e-5")

@@ -115,7 +115,8 @@ class NormCall:
             def on_arrays(x: Array, arrays: dict[str, Any]) -> Any:
                 return compute(dataclasses.replace(self, **arrays), options)
 
-            return sharding.keep_sharded(on_arrays, self.x, self._arrays(), replicated=replicated)
+            arrays = self._arrays() | arguments.traced(epsilon=self.epsilon)
+            return sharding.keep_sharded(on_arrays, self.x, arrays, replicated=replicated)
 
         return dispatch(
             self.op, run, [self.x], implementation, lambda: self._limit() or objection()

@@ -108,6 +108,7 @@ def _route(context: Context, *operands: Array, function: Activation, dtype: np.d
 
 _rescale = Op("rescale", functools.partial(_in_steps, options=Options("xla")), _route)
 _rescale.def_batch(_rescale, broadcasts=True)
+_rescale.def_transpose_through(_in_steps)
 
 
 @_rescale.def_value_and_jvp

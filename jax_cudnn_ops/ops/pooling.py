@@ -83,7 +83,7 @@ def avg_pool(
     def compute(options: Options) -> Array:
         def pool(x: Array) -> Array:
             y = _Average(window)(x, options)
-            if count_include_pad or not any(map(any, window.padding)):
+            if count_include_pad or windows.is_zero(window.padding):
                 return y
             ones = jnp.ones((1, *window.sizes, 1), accumulator(x.dtype))
             return (y.astype(ones.dtype) / _Average(window).reference(ones)).astype(x.dtype)
@@ -139,12 +139,16 @@ class _Average(LinearMap):
         return windows.unpad(_pool([y], padded, geometry, mode="average", backward=True), padding)
 
 
+def _lowest(dtype: np.dtype) -> np.ndarray:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return np.array(False if dtype == np.bool_ else jnp.iinfo(dtype).min, dtype)
+    infinity = np.array(-np.inf).astype(dtype)  # Some 8-bit types have none.
+    return infinity if np.isinf(infinity) else np.array(jnp.finfo(dtype).min, dtype)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
 def _maximum(window: Window, x: Array) -> Array:
-    if x.dtype == bool:
-        return _reduce(window, x, False, lax.max)
-    lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
-    return _reduce(window, x, np.array(lowest, x.dtype), lax.max)
+    return _reduce(window, x, _lowest(x.dtype), lax.max)
 
 
 @_maximum.defjvp
@@ -163,7 +167,10 @@ def _first_maximum(window: Window, primals: Arrays, tangents: Arrays) -> tuple[A
 
     places = jnp.arange(count, dtype=jnp.int32).reshape(*window.sizes, 1)
     operands = vary_together([lax.stop_gradient(x), jnp.broadcast_to(places, x.shape)])
-    start = jnp.full_like(x, -np.inf, shape=()), jnp.full_like(x, count, jnp.int32, shape=())
+    start = (
+        jnp.full_like(x, _lowest(x.dtype), shape=()),
+        jnp.full_like(x, count, jnp.int32, shape=()),
+    )
     _, chosen = _reduce(window, tuple(operands), start, first_larger)
     picked = jnp.take_along_axis(
         tangent.astype(accumulator(x.dtype)).reshape(batch, count, channels),

@@ -1,12 +1,13 @@
 """The spatial transformer: a grid of points, and an image's values at them."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import arguments, reserve, sharding
@@ -55,19 +56,29 @@ def affine_grid(
         raise ValueError(
             f"{op}: size must be (H, W), got {size!r}. Leave out the batch and the channels."
         )
-    height, width = (arguments.integer(op, "size", n, minimum=0) for n in size)
-    # An axis of one pixel lies at zero.
-    extents = [0 if n <= 1 else 1 if align_corners else 1 - 1 / n for n in (width, height)]
+    height, width = (arguments.size(op, "size", n) for n in size)
+    is_static = isinstance(height, int) and isinstance(width, int)
 
     def compute(options: Options) -> Array:
+        if not is_static and options.implementation != "xla":
+            raise UnsupportedError("cuDNN needs static shapes")
+
         def points(theta: Array) -> Array:
             wide = theta.astype(accumulator(theta.dtype))
-            scaled = wide * np.array([[[*extents, 1]]], wide.dtype)
+            sizes = jnp.array([width, height], wide.dtype)
+            # An axis of one pixel lies at zero.
+            extents = (sizes - 1) / jnp.maximum(1, sizes - bool(align_corners))
+            scaled = wide * jnp.append(extents, 1)[None, None]
             return _AlignedGrid(height, width)(scaled, options).astype(theta.dtype)
 
         return sharding.keep_batch_sharded(points, [theta], (theta, 0), 0)
 
-    return dispatch(op, compute, [theta], implementation, lambda: "XLA is faster than cuDNN")
+    def objection() -> str | None:
+        if not is_static:
+            return "the shapes are symbolic"
+        return None if theta.dtype.itemsize > 2 else "XLA writes a 16-bit grid in one pass"
+
+    return dispatch(op, compute, [theta], implementation, objection)
 
 
 def grid_sample(
@@ -141,8 +152,11 @@ class _AlignedGrid(LinearMap):
     width: int
 
     def reference(self, theta: Array) -> Array:
-        xs = np.linspace(-1, 1, self.width, dtype=theta.dtype)[None, None, :, None]
-        ys = np.linspace(-1, 1, self.height, dtype=theta.dtype)[None, :, None, None]
+        def spaced(count: int) -> Array:
+            last = jnp.asarray(count - 1, theta.dtype)
+            return (2 * jnp.arange(count, dtype=theta.dtype) - last) / jnp.maximum(last, 1)
+
+        xs, ys = spaced(self.width)[None, None, :, None], spaced(self.height)[None, :, None, None]
         along_x, along_y, centre = jnp.unstack(theta[:, None, None], axis=-1)
         return along_x * xs + along_y * ys + centre
 
@@ -175,17 +189,9 @@ class _Sampler(reserve.Routine):
             return self.reference(x, grid)[0]
         if limit := self.limit():
             raise UnsupportedError(limit)
-        band, spatial = (1, (2, 3)) if self.channels_first else (3, (1, 2))
-        if not self.align_corners:
-            # The same points with aligned corners, for which one pixel is too few.
-            sizes = np.array([x.shape[axis] for axis in reversed(spatial)])
-            x = jnp.pad(x, [(int(i in spatial and n == 1),) * 2 for i, n in enumerate(x.shape)])
-            grid *= (sizes / np.where(sizes == 1, 2, sizes - 1)).astype(grid.dtype)[
-                None, None, None
-            ]
-        aligned = dataclasses.replace(self, align_corners=True)
+        band = 1 if self.channels_first else 3
         parts = jnp.split(x, list(range(_MOST_CHANNELS, x.shape[band], _MOST_CHANNELS)), band)
-        return jnp.concatenate([reserve.run(aligned, [p, grid], options)[0] for p in parts], band)
+        return jnp.concatenate([reserve.run(self, [p, grid], options)[0] for p in parts], band)
 
     def reference(self, *operands: Array) -> list[Array]:
         (x, grid), at = operands, 1 if self.channels_first else 3
@@ -196,6 +202,8 @@ class _Sampler(reserve.Routine):
 
     def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
         (x, grid), first = operands, self.channels_first
+        if not self.align_corners:
+            x, grid = self._widen(x), grid * self._stretch(x)
         item = (x.shape[1], *grid.shape[1:3]) if first else (*grid.shape[1:3], x.shape[3])
 
         def kernel(*part: Array) -> list[Array]:
@@ -203,14 +211,42 @@ class _Sampler(reserve.Routine):
             layouts = first, True, first
             return legacy.layer("sampler", part, [y], channels_first=layouts, backward=False)
 
-        return sharding.map_items(kernel, operands, int(np.prod(item)))
+        return sharding.map_items(kernel, [x, grid], math.prod(item))
 
     def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> Any:
         _refuse_atomics(context.options)
-        first = self.channels_first
+        (x, grid), first = saved.operands, self.channels_first
 
         def kernel(*part: Array) -> list[Array]:
             types, layouts = [type_of(a) for a in part[:2]], (first, True, first, first, True)
             return legacy.layer("sampler", part, types, channels_first=layouts, backward=True)
 
-        return sharding.map_items(kernel, [*saved.operands, *cotangents])
+        if self.align_corners:
+            return sharding.map_items(kernel, [x, grid, *cotangents])
+        stretch = self._stretch(x)
+        aligned = [self._widen(x), self._off_centres(x, grid) * stretch]
+        dx, dgrid = sharding.map_items(kernel, [*aligned, *cotangents])
+        corner = [(wide - n) // 2 for wide, n in zip(dx.shape, x.shape, strict=True)]
+        return lax.slice(dx, corner, np.add(corner, x.shape).tolist()), dgrid * stretch
+
+    def _sizes(self, x: Array) -> np.ndarray:
+        """The width and the height, to broadcast against a grid."""
+        height, width = x.shape[2:] if self.channels_first else x.shape[1:3]
+        return np.array([[[[width, height]]]], x.dtype)
+
+    def _widen(self, x: Array) -> Array:
+        """cuDNN's corners are aligned, and for that one pixel is too few."""
+        spatial = (2, 3) if self.channels_first else (1, 2)
+        return jnp.pad(x, [(int(i in spatial and n == 1),) * 2 for i, n in enumerate(x.shape)])
+
+    def _stretch(self, x: Array) -> np.ndarray:
+        """Takes a point to the same place in the widened image, with aligned corners."""
+        sizes = self._sizes(x)
+        return sizes / np.where(sizes == 1, 2, sizes - 1)
+
+    def _off_centres(self, x: Array, grid: Array) -> Array:
+        """The slope jumps at a pixel's centre, so rounding must not take a point across one."""
+        sizes = self._sizes(x)
+        place, margin = interpolation.pixels(grid, sizes, False), 2 * np.finfo(x.dtype).eps * sizes
+        fraction = place - jnp.floor(place)
+        return grid + (jnp.clip(fraction, margin, 1 - margin) - fraction) * (2 / sizes)

@@ -109,9 +109,13 @@ class Window:
         return parameters | dict(dilation=ones + self.dilation), tuple(rest)
 
 
+def is_zero(padding: Pairs) -> bool:
+    return all(pair == (0, 0) for pair in padding)
+
+
 def pad(x: Array, padding: Pairs) -> Array:
     """Pads or crops the spatial axes of a canonical array."""
-    if not any(map(any, padding)):
+    if is_zero(padding):
         return x
     return lax.pad(
         x, jnp.zeros_like(x, shape=()), [(0, 0, 0), *((*p, 0) for p in padding), (0, 0, 0)]
@@ -138,7 +142,7 @@ def window_shape(op: str, value: Any) -> Shape:
 
 def per_axis(op: str, name: str, value: Any, rank: int, *, minimum: int = 1) -> Shape:
     items = _spread(op, name, value, rank)
-    return tuple(arguments.integer(op, name, item, minimum=minimum) for item in items)
+    return tuple(arguments.size(op, name, item, minimum=minimum) for item in items)
 
 
 def _spread(op: str, name: str, value: Any, rank: int) -> Sequence[Any]:
