@@ -65,10 +65,8 @@ def affine_grid(
 
         def points(theta: Array) -> Array:
             wide = theta.astype(accumulator(theta.dtype))
-            sizes = jnp.array([width, height], wide.dtype)
-            # An axis of one pixel lies at zero.
-            extents = (sizes - 1) / jnp.maximum(1, sizes - bool(align_corners))
-            scaled = wide * jnp.append(extents, 1)[None, None]
+            extents = [_extent(n, bool(align_corners), wide.dtype) for n in (width, height)]
+            scaled = wide * jnp.array([[[*extents, 1]]], wide.dtype)
             return _AlignedGrid(height, width)(scaled, options).astype(theta.dtype)
 
         return sharding.keep_batch_sharded(points, [theta], (theta, 0), 0)
@@ -141,6 +139,17 @@ def grid_sample(
     return dispatch(op, compute, [x, grid], implementation, objection)
 
 
+def _numpy_for(size: Any) -> Any:
+    """NumPy divides exactly, where a GPU may not, but takes no symbolic size."""
+    return np if isinstance(size, int) else jnp
+
+
+def _extent(size: int, align_corners: bool, dtype: np.dtype) -> Any:
+    """Where the last pixel's centre lies. An only pixel lies at zero."""
+    xp = _numpy_for(size)
+    return xp.asarray(size - 1, dtype) / xp.maximum(1, xp.asarray(size - int(align_corners), dtype))
+
+
 def _refuse_atomics(options: Options) -> None:
     if options.deterministic:
         raise UnsupportedError("cuDNN's gradient of a spatial transformer is not deterministic")
@@ -152,9 +161,10 @@ class _AlignedGrid(LinearMap):
     width: int
 
     def reference(self, theta: Array) -> Array:
-        def spaced(count: int) -> Array:
-            last = jnp.asarray(count - 1, theta.dtype)
-            return (2 * jnp.arange(count, dtype=theta.dtype) - last) / jnp.maximum(last, 1)
+        def spaced(count: int) -> Any:
+            xp = _numpy_for(count)
+            last = xp.asarray(count - 1, theta.dtype)
+            return (2 * xp.arange(count, dtype=theta.dtype) - last) / xp.maximum(last, 1)
 
         xs, ys = spaced(self.width)[None, None, :, None], spaced(self.height)[None, :, None, None]
         along_x, along_y, centre = jnp.unstack(theta[:, None, None], axis=-1)
