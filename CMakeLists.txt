@@ -17,6 +17,7 @@ nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
   xla_ffi/libraries.cc
   xla_ffi/module.cc
   xla_ffi/plan.cc
+  xla_ffi/plan_cache.cc
   xla_ffi/program.cc
   xla_ffi/replay.cc
   xla_ffi/rnn.cc

@@ -39,6 +39,7 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = f"{untuned} {os.environ.get('XLA_FLAGS', '')}"
         if native.attached_gpu() is None:
             raise pytest.UsageError("--gpu: JAX has no NVIDIA GPU. See `python -m jax_cudnn_ops`.")
+        native.module().keep_latest_plans()
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # For subprocesses.
         jax.config.update("jax_platforms", "cpu")

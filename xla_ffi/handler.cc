@@ -1,5 +1,7 @@
 #include "handler.h"
 
+#include <algorithm>
+
 #include "program.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -22,7 +24,10 @@ ffi::Error CatchErrors(Body body) noexcept {
     body();
     return ffi::Error::Success();
   } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("jax_cudnn_ops: ") + error.what());
+    std::string message = std::string("jax_cudnn_ops: ") + error.what();
+    // It may quote a damaged program, and Python takes only valid UTF-8.
+    std::replace_if(message.begin(), message.end(), [](unsigned char c) { return c > 127; }, '?');
+    return ffi::Error::Internal(std::move(message));
   } catch (...) {
     return ffi::Error::Internal("jax_cudnn_ops: unknown exception");
   }
@@ -41,10 +46,35 @@ Buffer Describe(const ffi::AnyBuffer& buffer) {
           static_cast<int64_t>(buffer.element_count())};
 }
 
+// As zlib's.
+uint32_t Crc32(std::string_view text) {
+  uint32_t crc = ~0u;
+  for (const unsigned char byte : text) {
+    crc ^= byte;
+    for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
+  }
+  return ~crc;
+}
+
+// A damaged number or kernel would still parse, so only the checksum can tell.
+std::string_view ReadProgram(const ffi::Dictionary& attributes) {
+  for (const std::string_view name : attributes) {
+    if (name != "program" && name != "checksum") {
+      throw std::invalid_argument("unknown attribute " + std::string(name));
+    }
+  }
+  const auto program = Unwrap(attributes.get<std::string_view>("program"));
+  Require(!attributes.contains("checksum") ||
+              Unwrap(attributes.get<uint32_t>("checksum")) == Crc32(program),
+          "it does not match its checksum");
+  return program;
+}
+
 ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::RemainingArgs, ffi::RemainingRets,
-                                                    std::string_view program) {
+                                                    ffi::Dictionary attributes) {
   std::unique_ptr<CallSite> site;
-  const ffi::Error error = CatchErrors([&] { site = std::make_unique<CallSite>(program); });
+  const ffi::Error error =
+      CatchErrors([&] { site = std::make_unique<CallSite>(ReadProgram(attributes)); });
   if (error.failure()) return ffi::Unexpected(error);
   return site;
 }
@@ -69,9 +99,8 @@ ffi::Error Execute(int32_t device, CUstream stream, CallSite* site, ffi::Remaini
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(
-    kInstantiate, Instantiate,
-    ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attr<std::string_view>("program"));
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
+                       ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
 
 XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
                        ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()

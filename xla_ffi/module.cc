@@ -32,7 +32,7 @@ nb::dict StateType() {
 
 std::optional<std::string> Refusal(const std::string& program, int device) {
   try {
-    Program(program).Prepare(Device::Get(device));
+    Program(program).Try(Device::Get(device));
     return std::nullopt;
   } catch (const Unsupported& refusal) {
     return refusal.what();
@@ -46,6 +46,8 @@ NB_MODULE(_xla_ffi, module) {
   module.def("state_type", StateType);
   module.def("refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
   module.def("plans_built", PlansBuilt);
+  module.def("plans_alive", PlansAlive);
+  module.def("keep_latest_plans", KeepLatestPlans);
   module.def("replays", Replays);
   module.def("cudnn_path", CudnnPath);
   module.def("cudnn_version", [] { return JCO_CUDNN_SYMBOL(cudnnGetVersion)(); });

@@ -1,4 +1,4 @@
-// A routine or a kernel made ready for one set of tensors on one GPU, and the cache of them.
+// A routine or a kernel made ready for one set of tensors on one GPU.
 #pragma once
 
 #include <memory>
@@ -50,12 +50,5 @@ Planner PlanActivation, PlanCarry, PlanOpTensor, PlanReduce, PlanTransform, Plan
 Planner PlanDivisiveNorm, PlanGrid, PlanLrn, PlanPool, PlanSampler, PlanSoftmax;
 
 Planner* FindPlanner(const Json& routine);
-
-// Returns the plan for `description`, building it unless it is in use or was used lately.
-std::shared_ptr<const Plan> GetPlan(Device& device, const Json& description,
-                                    size_t workspace_bytes);
-
-// How many plans this process has built.
-int64_t PlansBuilt();
 
 }  // namespace jax_cudnn_ops

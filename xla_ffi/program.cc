@@ -59,17 +59,26 @@ void Program::CheckBuffers(const std::vector<Buffer>& buffers) const {
   }
 }
 
+Program::Plans Program::GetPlans(Device& device, Purpose purpose) const {
+  Plans plans;
+  for (const Step& step : steps_) {
+    plans.push_back(GetPlan(device, step.plan, WorkspaceBytes(), purpose));
+  }
+  return plans;
+}
+
 Program::Prepared& Program::PreparedFor(Device& device) {
   {
     const std::lock_guard lock(mutex_);
     const auto entry = prepared_.find(device.ordinal);
     if (entry != prepared_.end()) return entry->second;
   }
-  Plans plans;
-  for (const Step& step : steps_) plans.push_back(GetPlan(device, step.plan, WorkspaceBytes()));
+  Plans plans = GetPlans(device, Purpose::kExecution);
   const std::lock_guard lock(mutex_);
   return prepared_.emplace(device.ordinal, Prepared{std::move(plans), {}}).first->second;
 }
+
+void Program::Try(Device& device) const { GetPlans(device, Purpose::kQuestion); }
 
 void Program::Prepare(Device& device) { PreparedFor(device); }
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "plan.h"
+#include "plan_cache.h"
 #include "replay.h"
 
 namespace jax_cudnn_ops {
@@ -25,6 +25,8 @@ class Program {
   // Checks that every view lies inside its buffer. Needs no GPU.
   explicit Program(std::string_view text);
 
+  // Throws `Unsupported` unless every step has a plan on `device`.
+  void Try(Device& device) const;
   // Builds the plans for `device`. After the first call it is a look-up.
   void Prepare(Device& device);
   // `buffers` holds the operands, the results and, last, the workspace.
@@ -55,6 +57,7 @@ class Program {
 
   Step ParseStep(const Json& step) const;
   void CheckBuffers(const std::vector<Buffer>& buffers) const;
+  Plans GetPlans(Device& device, Purpose purpose) const;
   Prepared& PreparedFor(Device& device);
   void RunGroups(const Plans& plans, cudnnHandle_t handle, CUstream stream,
                  const std::vector<Buffer>& buffers, int64_t first, int64_t count) const;

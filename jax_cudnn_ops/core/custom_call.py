@@ -4,6 +4,7 @@ Every buffer is `(groups, elements)`, and the handler runs the program once for 
 adds groups, and XLA may divide them among devices.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -148,7 +149,8 @@ def lower(
         operand_output_aliases=dict(aliases),
         extra_attributes=attributes,
     )
-    return rule(ctx, *operands, program=encode(steps, [*ctx.avals_in, *ctx.avals_out]))
+    text = encode(steps, [*ctx.avals_in, *ctx.avals_out])
+    return rule(ctx, *operands, program=text, checksum=np.uint32(zlib.crc32(text.encode())))
 
 
 batching.primitive_batchers[custom_call_p] = _batch
