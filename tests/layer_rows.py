@@ -178,6 +178,7 @@ NORMS = [
         lambda *a: jco.batch_norm(*a)[0],
         batch_oracle,
         (WIDE, BANDS, BANDS),
+        native_calls=(2, 4),
         transformed=True,
     ),
     Norm(
@@ -185,6 +186,7 @@ NORMS = [
         lambda x, scale, bias, r: jco.batch_norm(x, scale, bias, residual=r, activation="relu")[0],
         lambda x, scale, bias, r: np.maximum(batch_oracle(x, scale, bias) + r, 0),
         (WIDE, BANDS, BANDS, WIDE),
+        native_calls=(2, 4),
         transformed=True,
     ),
     Norm(

@@ -72,7 +72,7 @@ def compile_with_nvrtc(source, architecture):
     indirect=["dtype"],
 )
 def test_every_kernel_compiles(architecture, dtype, native):
-    rows = [BY_NAME[f"{name}-native"] for name in [*FAMILIES, "gru"]]
+    rows = [BY_NAME[f"{name}-native"] for name in [*FAMILIES, "gru", "batch_norm-residual-relu"]]
     texts = [training_step(row.call, *row.inputs(dtype)) for row in rows]
     texts.append(training_step(*layer(32, dtype)))  # At default precision.
     with jco.options(implementation="cudnn"):

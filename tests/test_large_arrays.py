@@ -52,6 +52,7 @@ def check_native():
     for f, shape in [
         (partial(jco.max_pool, window_shape=(3, 3), strides=2), (8_200, 32, 32, 256)),
         (partial(jco.group_norm, num_groups=32), (8_200, 32, 32, 256)),
+        (lambda x: jco.batch_norm(x, activation="relu")[0], (8_200, 32, 32, 256)),
         (sample, (8_200, 32, 32, 256)),
         (lambda x: jco.lstm(x, weights)[0], (4_200, 1_024, 8)),
     ]:

@@ -1,5 +1,6 @@
 """Norms against Flax and PyTorch, far from zero, across devices, and on the kernels."""
 
+import itertools
 from functools import partial
 
 import emulator
@@ -20,6 +21,7 @@ from harness import (
     targets,
     value_and_pullback,
     wide,
+    with_native,
 )
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -29,6 +31,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import reserve
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.ops.activations import _KINDS as ACTIVATIONS
+from jax_cudnn_ops.ops.batch_norm_kernel import BatchNorm
 from jax_cudnn_ops.ops.norm_route import Norm
 
 CENTRED = {
@@ -42,7 +45,7 @@ every_centred_norm = pytest.mark.parametrize(
     [
         *(pytest.param(kind, "xla", marks=pytest.mark.cpu) for kind in CENTRED),
         *((kind, "cudnn") for kind in CENTRED),
-        *((kind, "native") for kind in ("instance", "group")),
+        *((kind, "native") for kind in ("batch", "instance", "group")),
     ],
     indirect=["implementation"],
 )
@@ -63,7 +66,7 @@ def test_known_values(implementation):
     assert_close(y, [2 / 3, 4 / 7, 0.4, 8 / 27])
 
 
-@skip_auto
+@with_native
 def test_batch_statistics(implementation, dtype):
     x = (normal((6, 5, 3)) * [1e-4, 1, 50]).astype(dtype)
     f = jax.jit(lambda x: jco.batch_norm(x, np.ones(3, "f"), np.zeros(3, "f")))
@@ -74,7 +77,7 @@ def test_batch_statistics(implementation, dtype):
     assert_close(jco.batch_norm_inference(x, mean, var), y)
 
 
-@skip_auto
+@with_native
 @pytest.mark.parametrize("activation", [None, "relu"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_nan_spoils_its_own_channel(activation, dtype, implementation):
@@ -169,8 +172,16 @@ def test_vmap_keeps_batches_apart_unless_named(implementation):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("how", [AxisType.Auto, AxisType.Explicit, "axis_name"], ids=str)
-def test_a_sharded_batch_has_the_statistics_of_the_whole(how, cudnn):
+@pytest.mark.parametrize(
+    ("how", "implementation"),
+    [
+        *itertools.product([AxisType.Auto, AxisType.Explicit], ["cudnn", "native"]),
+        ("axis_name", "cudnn"),
+    ],
+    indirect=["implementation"],
+    ids=str,
+)
+def test_a_sharded_batch_has_the_statistics_of_the_whole(how, implementation):
     x, scale, dy = (
         normal((8, 3, 8)) + np.arange(8, dtype="f")[:, None, None],
         normal(8),
@@ -215,13 +226,14 @@ def test_cudnns_own_routines_run(row, dtype, cudnn):
     assert [name for name in steps(text) if "norm" in name] == ["norm", "norm_backward"]
 
 
-def test_the_relus_mask_is_the_references(cudnn):
+@pytest.mark.parametrize(("cls", "routines"), [(Norm, ["norm"]), (BatchNorm, ["kernel"] * 2)])
+def test_the_relus_mask_is_the_references(cls, routines, cudnn):
     """A forward pass on one may meet a backward pass on the other."""
-    routine = Norm("batch", 1e-5, relu=True)
+    routine = cls("batch", 1e-5, relu=True)
     operands = [normal((300, 24), "bfloat16"), *normal((2, 1, 24))]
     forward = partial(reserve._forward, routine=routine, groups=0, training=True)
     forward = partial(forward, options=Options("cudnn"))
-    assert steps(lower_for_cuda(forward, *operands)) == ["norm"]
+    assert steps(lower_for_cuda(forward, *operands)) == routines
     *results, mask = jax.jit(forward)(*operands)
     np.testing.assert_array_equal(mask, routine.reference_reserve(operands, results))
 
@@ -280,6 +292,36 @@ def test_our_group_norm_on_odd_sizes(shape, groups, dtype, native):
     check_against_the_reference(f, inputs, max(TOLERANCES[dtype], 2e-4))
     step = jax.jit(partial(value_and_pullback, f))
     first, second = (jax.tree.leaves(step(inputs, inputs[0])) for _ in range(2))
+    assert all(map(np.array_equal, first, second)), "the bits repeat"
+
+
+@pytest.mark.parametrize(
+    ("shape", "activation", "dtype"),
+    [
+        ((3, 211, 72), "relu", "bfloat16"),  # The last slab and the last tile are short.
+        ((700, 3), "silu", "float16"),
+        ((300, 2, 2200), None, "float32"),  # A walker takes several tiles.
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in [
+                ((33, 57, 55, 256), "relu", "bfloat16"),
+                ((1_000_003, 8), None, "float32"),
+                ((16, 140_008), None, "float32"),
+            ]
+        ),
+    ],
+)
+def test_our_batch_norm_on_odd_sizes(shape, activation, dtype, native):
+    def f(x, scale, bias, residual):
+        return jco.batch_norm(x, scale, bias, residual=residual, activation=activation)[0]
+
+    x, scale = (normal(shape) + normal(shape[-1])).astype(dtype), normal(shape[-1], seed=1)
+    # Far from the relu's corner, where rounding would decide the gradient.
+    residual = (8 * np.sign(normal(shape, seed=2))).astype(dtype)
+    inputs = [x, np.tanh(scale), scale / 8, residual]
+    check_against_the_reference(f, inputs, max(TOLERANCES[dtype], 2e-4))
+    step = jax.jit(partial(value_and_pullback, f))
+    first, second = (jax.tree.leaves(step(inputs, x)) for _ in range(2))
     assert all(map(np.array_equal, first, second)), "the bits repeat"
 
 

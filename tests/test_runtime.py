@@ -53,6 +53,7 @@ LAYERS = [
     ("dropout", "float32"),
     ("affine_grid", "float32"),
     ("grid_sample", "float32"),
+    ("batch_norm-residual-relu-native", "bfloat16"),
     ("max_pool-native", "bfloat16"),
     ("avg_pool-native", "float16"),
     ("grid_sample-native", "float32"),

@@ -100,6 +100,7 @@ PAST = {
         x[0], [jco.RNNWeights(ones(x, 3072, 16), ones(x, 3072, 1024))]
     ),
     "epsilon as a constant": lambda f, x: f(x, epsilon=x.max()),
+    "do not cross an axis_name": lambda f, x: jax.vmap(partial(f, axis_name="i"), axis_name="i")(x),
     "too wide": lambda f, x: f(jnp.tile(x, 256)),
     "no float64 gelu": lambda f, x: f(x.astype("float64"), kind="gelu"),
     "no float64 softplus": lambda f, x: f(x.astype("float64"), kind="softplus"),
@@ -147,8 +148,9 @@ def test_kernels(op, dtype):
     (decision,) = jco.explain(call(op), x)
     assert (decision.implementation == "native") == (op in KERNELS)
     if op in KERNELS:
-        (launch,) = launches(lower_for_cuda(lambda x: call(op)(x), x))
-        assert launch["name"] == f"{KERNELS[op][0]}_forward"
+        names = [launch["name"] for launch in launches(lower_for_cuda(lambda x: call(op)(x), x))]
+        passes = ["forward_sums", "forward"] if op == "batch_norm" else ["forward"]
+        assert names == [f"{KERNELS[op][0]}_{name}" for name in passes]
 
 
 @pytest.mark.parametrize(

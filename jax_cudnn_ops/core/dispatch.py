@@ -90,4 +90,5 @@ def _choose(
         return "native", "our own kernel is the fastest on this kind of case"
     against = objection()
     reason = against or "cuDNN matches or beats XLA on this kind of case"
-    return "xla" if against else "cudnn", "; ".join(filter(None, [against_kernel, reason]))
+    reasons = [against_kernel, reason] if against_kernel and against_kernel != reason else [reason]
+    return "xla" if against else "cudnn", "; ".join(reasons)

@@ -3,15 +3,13 @@
 // A part is kSlab channels of one item, in whole groups, and is cut into tiles of pixels. A block
 // first takes sums over one tile, and the block that finishes a part merges its sums. Then it
 // normalises the tile that came kLag places earlier, whose part is done and still in L2.
+//
+// Constants: kActivation, kCoef, kEpsilon; kBatch, kPixels, kChannels, kGroupSize; kDepth (a
+// thread's pixels), kLag
 #include "activations.cuh"
+#include "slab.cuh"
 
-// T; kActivation, kCoef, kEpsilon; kBatch, kPixels, kChannels, kGroupSize;
-// kSlab, kWidth (a thread's channels), kDepth (its pixels), kLag, kThreads
-#include "constants"
-
-using Wide = WideOf<T>;
-
-constexpr int kLanes = kSlab / kWidth, kRows = kThreads / kLanes, kTilePixels = kRows * kDepth;
+constexpr int kTilePixels = kRows * kDepth;
 constexpr int kSlabs = kChannels / kSlab, kTilesPerPart = CeilDiv(kPixels, kTilePixels);
 constexpr int kTiles = kBatch * kSlabs * kTilesPerPart;
 constexpr Wide kGroupElements = Wide(kPixels) * kGroupSize;
@@ -23,39 +21,16 @@ struct Statistics {
   Wide shift, offset, inverse_deviation;
 };
 
-using Channels = Wide[kWidth];
 using Pixels = Vector<T, kWidth>[kDepth];
 
-struct Shared {
-  alignas(16) Wide terms[2][kRows][kSlab];
-  Wide sums[2][kSlab];
+struct Shared : SlabSums {
   int ticket;
   bool is_last;
 };
 
-// This thread's place in a slab. If its lanes do not divide the block, the last threads have none.
-int Row() { return threadIdx.x / kLanes; }
-int Column() { return threadIdx.x % kLanes * kWidth; }
-bool HasRow() { return kThreads % kLanes == 0 || Row() < kRows; }
-
 // The group of the `i`th of a thread's channels. Where all share one, the compiler sees that.
 int GroupOf(int first, int i) {
   return (kGroupSize % kWidth == 0 ? first : first + i) / kGroupSize;
-}
-
-// Leaves in `shared.sums[which]` each channel's sum of the rows' terms. All threads call it.
-template <typename... Terms>
-void SumOverRows(Shared& shared, int first, const Terms&... terms) {
-  int which = first;
-  if (HasRow()) (Store(&shared.terms[which++][Row()][Column()], Pack<Wide>(terms)), ...);
-  __syncthreads();
-  for (int i = threadIdx.x; i < sizeof...(terms) * kSlab; i += kThreads) {
-    Wide sum = 0;
-#pragma unroll 8
-    for (int row = 0; row < kRows; ++row) sum += shared.terms[first + i / kSlab][row][i % kSlab];
-    shared.sums[first + i / kSlab][i % kSlab] = sum;
-  }
-  __syncthreads();
 }
 
 // Turns the sums of a group's channels into a mean of its elements.

@@ -23,6 +23,8 @@ from jax_cudnn_ops.ops.norm_route import Norm
 from jax_cudnn_ops.ops.shapes import kept
 
 Axes = tuple[int, ...]
+Compute = Callable[["NormCall", Options], Any]
+_BY_LAYER_NORM = "XLA is faster than a layer norm between transposes"
 _ARRAYS = ("x", "scale", "bias", "residual", "mean", "var")
 
 
@@ -107,36 +109,42 @@ class NormCall:
 
     def dispatch(
         self,
-        compute: Callable[["NormCall", Options], Any],
+        compute: Compute,
         implementation: str | None,
         objection: Objection,
+        kernel: tuple[Compute, Objection] | None = None,
         *,
         replicated: int = 0,
-        groups: int | None = None,
     ) -> Any:
-        """With `groups`, the call is a group norm, for which we have a kernel."""
-
-        def run(compute: Callable[["NormCall", Options], Any], options: Options) -> Any:
+        def run(compute: Compute, options: Options) -> Any:
             def on_arrays(x: Array, arrays: dict[str, Any]) -> Any:
                 return compute(dataclasses.replace(self, **arrays), options)
 
             arrays = self._arrays() | arguments.traced(epsilon=self.epsilon)
             return sharding.keep_sharded(on_arrays, self.x, arrays, replicated=replicated)
 
-        kernel = None
-        if groups is not None:
-            kernel = Kernel(
-                functools.partial(run, functools.partial(NormCall._on_kernel, groups=groups)),
-                lambda: self._kernel_limit(groups) or self._kernel_objection(),
-            )
         return dispatch(
             self.op,
             functools.partial(run, compute),
             [self.x],
             implementation,
             lambda: self._limit() or objection(),
-            kernel,
+            kernel and Kernel(functools.partial(run, kernel[0]), kernel[1]),
         )
+
+    def dispatch_groups(self, compute: Compute, implementation: str | None, groups: int) -> Any:
+        """For a group norm."""
+
+        def against_kernel() -> str | None:
+            is_last = self.features == (self.x.ndim - 1,)
+            layout = None if is_last else "the kernel wants the channels last"
+            return self._group_limit(groups) or layout
+
+        kernel = functools.partial(NormCall._on_group_kernel, groups=groups), against_kernel
+        return self.dispatch(compute, implementation, lambda: _BY_LAYER_NORM, kernel)
+
+    def kernel_limit(self) -> str | None:
+        return None if isinstance(self.epsilon, float) else "the kernel takes epsilon as a constant"
 
     def suits_a_routine(self, options: Options) -> bool:
         return options.implementation != "xla" and self.x.size > 0 and self._limit() is None
@@ -166,7 +174,7 @@ class NormCall:
         one = jnp.ones((1,) * self.x.ndim, FLOAT32)
         return self.rescale(bare.on_routine("layer", options)[0], 0 * one, one, options)
 
-    def on_routine(self, kind: str, options: Options) -> list[Array]:
+    def on_routine(self, kind: str, options: Options, cls: type[Norm] = Norm) -> list[Array]:
         """Returns `y`, the mean and the variance, by way of a matrix with a column a feature."""
         order, channels = [*self.other_axes, *self.features], math.prod(self.feature_shape)
         spare = -channels % 8 if kind == "batch" else 0
@@ -177,7 +185,8 @@ class NormCall:
 
         def parameter(given: Array | None, default: float) -> Array:
             shape = kept(self.x.shape, self.other_axes)
-            return arrange(jnp.full(shape, default, FLOAT32) if given is None else given)
+            wide = accumulator(self.x.dtype)
+            return arrange(jnp.full(shape, default, wide) if given is None else given)
 
         relu = kind == "batch" and self.function.kind == "relu"
         residual = [] if self.residual is None else [self.residual]
@@ -186,15 +195,18 @@ class NormCall:
             operands += map(arrange, residual)
         sizes = [self.x.shape[axis] for axis in self.other_axes[1:] if kind == "batch"]
         image = math.prod(sizes[:-1]), math.prod(sizes[-1:])
-        routine = Norm(kind, float(self.epsilon), relu, len(operands) == 4, image)
+        routine = cls(kind, float(self.epsilon), relu, len(operands) == 4, image)
         y, mean, _, variance = (a[..., :channels] for a in reserve.run(routine, operands, options))
         y = y.reshape([self.x.shape[axis] for axis in order]).transpose(np.argsort(order))
         if not relu:
-            y = self.function.apply([y, *residual], y.dtype, options.unless_auto())
+            on_cudnn = options.implementation == "cudnn"
+            y = self.function.apply(
+                [y, *residual], y.dtype, options if on_cudnn else Options("xla")
+            )
         return [y, mean, variance]
 
-    def _on_kernel(self, options: Options, groups: int) -> Array:
-        if limit := self._kernel_limit(groups):
+    def _on_group_kernel(self, options: Options, groups: int) -> Array:
+        if limit := self._group_limit(groups):
             raise UnsupportedError(limit)
         (band,), (channels,) = self.features, self.feature_shape
         x = jnp.moveaxis(self.x, band, -1)
@@ -207,13 +219,9 @@ class NormCall:
         (y,) = reserve.run(routine, [pixels, *parameters], options)
         return jnp.moveaxis(y.reshape(x.shape), -1, band)
 
-    def _kernel_limit(self, groups: int) -> str | None:
-        if not isinstance(self.epsilon, float):
-            return "the kernel takes epsilon as a constant"
-        return group_norm_kernel.limit(self.x.dtype, self.feature_shape[0], groups)
-
-    def _kernel_objection(self) -> str | None:
-        return None if self.features == (self.x.ndim - 1,) else "the kernel wants the channels last"
+    def _group_limit(self, groups: int) -> str | None:
+        (channels,) = self.feature_shape
+        return self.kernel_limit() or group_norm_kernel.limit(self.x.dtype, channels, groups)
 
     def _arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ARRAYS}

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.core.dtypes import FLOAT32
+from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.settings import Implementation, Options
 from jax_cudnn_ops.ops import elementwise
+from jax_cudnn_ops.ops.batch_norm_kernel import BatchNorm
 from jax_cudnn_ops.ops.norm_call import NormCall
-
-_BY_LAYER_NORM = "XLA is faster than a layer norm between transposes"
 
 
 def batch_norm(
@@ -51,23 +51,31 @@ def batch_norm(
     """
     call = NormCall.parse("batch_norm", x, axis, scale, bias, epsilon, residual, activation)
     axes = call.other_axes
+    across_devices = None if axis_name is None else "statistics do not cross an axis_name"
 
-    def compute(call: NormCall, options: Options) -> tuple[Array, Array, Array]:
-        if axis_name is None and call.suits_a_routine(options):
-            y, *statistics = call.on_routine("batch", options)
-        else:
-            y, *statistics = call.composed(axes, options, axis_name=axis_name)
+    def results(y: Array, *statistics: Array) -> tuple[Array, Array, Array]:
         mean, variance = (lax.stop_gradient(s).reshape(call.feature_shape) for s in statistics)
         return y, mean, variance
 
-    def objection() -> str | None:
-        if axis_name is not None:
-            return "cuDNN's batch norm sees only its own device"
-        if axes != tuple(range(len(axes))) or math.prod(call.feature_shape) % 8:
-            return "cuDNN needs a multiple of 8 channels, and those last"
-        return None
+    def compute(call: NormCall, options: Options) -> tuple[Array, Array, Array]:
+        if axis_name is None and call.suits_a_routine(options):
+            return results(*call.on_routine("batch", options))
+        return results(*call.composed(axes, options, axis_name=axis_name))
 
-    return call.dispatch(compute, implementation, objection, replicated=2)
+    def on_kernel(call: NormCall, options: Options) -> tuple[Array, Array, Array]:
+        if limit := call.kernel_limit() or across_devices:
+            raise UnsupportedError(limit)
+        if call.x.size == 0:
+            return compute(call, options.using("xla"))
+        return results(*call.on_routine("batch", options, BatchNorm))
+
+    def objection() -> str | None:
+        is_aligned = axes == tuple(range(len(axes))) and math.prod(call.feature_shape) % 8 == 0
+        layout = None if is_aligned else "XLA is faster unless a multiple of 8 channels lie last"
+        return across_devices or layout
+
+    kernel = on_kernel, lambda: call.kernel_limit() or objection()
+    return call.dispatch(compute, implementation, objection, kernel, replicated=2)
 
 
 def batch_norm_inference(
@@ -155,7 +163,7 @@ def instance_norm(
     """
     call = NormCall.parse_items("instance_norm", x, axis, scale, bias, epsilon)
     groups = jax.core.max_dim(1, *call.feature_shape)
-    return call.dispatch(NormCall.by_items, implementation, lambda: _BY_LAYER_NORM, groups=groups)
+    return call.dispatch_groups(NormCall.by_items, implementation, groups)
 
 
 def group_norm(
@@ -192,7 +200,7 @@ def group_norm(
     def compute(call: NormCall, options: Options) -> Array:
         return call.map(split).by_items(options).reshape(call.x.shape)
 
-    return call.dispatch(compute, implementation, lambda: _BY_LAYER_NORM, groups=groups)
+    return call.dispatch_groups(compute, implementation, groups)
 
 
 def _over_rows(kind: str, call: NormCall, implementation: str | None) -> Array:
