@@ -1,5 +1,8 @@
 """cuDNN for JAX: kernels behind real primitives, which compose with jit, grad and vmap."""
 
+import importlib as _importlib
+import types as _types
+
 from jax_cudnn_ops import convert as convert
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.explanation import explain
@@ -87,3 +90,10 @@ __all__ = [
     "transform",
     "weighted_sum",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    """`jco.nnx` and `jco.equinox` import their frameworks, so they load on first use."""
+    if name not in ("nnx", "equinox"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(f"{__name__}.{name}")
