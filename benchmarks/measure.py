@@ -134,7 +134,7 @@ def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
             if first_with_source.setdefault(program.source, name) == name:
                 calls[name] = call, jax.block_until_ready
         output_bytes = total_bytes(result)
-        if case.torch and torch and torch.cuda.is_available() and "cudnn" in programs:
+        if case.torch and torch and torch.cuda.is_available() and jax.default_backend() == "gpu":
             call, figures["torch"] = prepare_torch(case, inputs, expected["expected"])
             calls["torch"] = call, lambda _: torch.cuda.synchronize()
         del result, expected

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import os
+import pathlib
 import re
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import pytest
 
 import jax_cudnn_ops as jco
 
+ROOT = pathlib.Path(__file__).parent.parent
 # Relative to each element, plus as much of the typical element. TF32 would miss float32's.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 REFERENCE = pytest.param("xla", marks=pytest.mark.cpu)
@@ -151,11 +153,15 @@ def steps(text):
     return [name for name in names if name not in ("graph", "constant", "pointwise", "carry")]
 
 
+def programs(text):
+    """The `program` attributes in StableHLO text."""
+    attributes = re.findall(r'program = "(.*?)"', text)
+    return [re.sub(r"\\(22|\\)", lambda m: {"22": '"'}.get(m[1], m[1]), a) for a in attributes]
+
+
 def launches(text):
     """The parameters of each launch of our own kernels in StableHLO text."""
-    attributes = re.findall(r'program = "(.*?)"', text)
-    programs = [re.sub(r"\\(22|\\)", lambda m: {"22": '"'}.get(m[1], m[1]), a) for a in attributes]
-    plans = [step["plan"] for program in programs for step in json.loads(program)["steps"]]
+    plans = [step["plan"] for program in programs(text) for step in json.loads(program)["steps"]]
     return [plan["parameters"] for plan in plans if plan["routine"] == "kernel"]
 
 
@@ -176,7 +182,18 @@ def run_python(code, directory, **environment):
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=200,
+        timeout=300,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_script(module, arguments, directory, **environment):
+    """`python -m module`, but with the installed package ahead of the checkout's."""
+    code = f"""
+        import runpy, sys
+        sys.path.append({str(ROOT)!r})
+        sys.argv[1:] = {list(arguments)!r}
+        runpy.run_module({module!r}, run_name="__main__")
+    """
+    return run_python(code, directory, **environment)

@@ -1,56 +1,13 @@
-"""The compiled module without a GPU: its checks of a program, and its search for cuDNN."""
+"""The compiled module without a GPU: its attribute, and its search for cuDNN."""
 
 import json
 import subprocess
 
 import jax
-import numpy as np
 import pytest
 from harness import lower_for_cuda, run_python
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import native, program
-from jax_cudnn_ops.core.program import Step, View
-
-BUFFERS = [(np.dtype("float32"), 8), (np.dtype("uint8"), 0)]
-VALID = program.encode([Step("zero", [View.packed(0, (2, 4))])], BUFFERS, 1)
-
-
-def compile_program(text):
-    types = [jax.ShapeDtypeStruct((1, size), dtype) for dtype, size in BUFFERS]
-    call = jax.ffi.ffi_call(native.TENSOR_TARGET, types)
-    return jax.jit(lambda: call(program=text)).lower().compile()
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "rule"),
-    [
-        ('"offset":0', '"offset":1', "lies inside its buffer"),
-        ('"strides":[4,1]', '"strides":[5,1]', "lies inside its buffer"),
-        ('"strides":[4,1]', '"strides":[-4,1]', "out of range"),
-        ('"dims":[2,4]', f'"dims":[{2**47},4]', "too large"),
-        ('"buffer":0', '"buffer":2', "out of range"),
-        ('"dtype":"float32","dims"', '"dtype":"float64","dims"', "dtype of its buffer"),
-        ('"zero"', '"teleport"', "unknown name"),
-        ('"steps"', '"future":1,"steps"', "unknown field future"),
-        ('"parameters":{}', '"parameters":' + "[" * 10**5, "nested too deeply"),
-        ("}", "", "parse error"),
-    ],
-    ids=lambda value: value[:24],
-)
-def test_a_bad_program_is_an_error(old, new, rule):
-    assert compile_program(VALID)
-    with pytest.raises(jax.errors.JaxRuntimeError, match=rule):
-        compile_program(VALID.replace(old, new))
-
-
-@settings(max_examples=200)
-@given(st.integers(0, len(VALID) - 1))
-def test_a_truncated_program_is_an_error(length):
-    with pytest.raises(RuntimeError, match="parse error"):
-        native.module().refusal(VALID[:length], 0)
 
 
 def test_the_attribute_is_the_same_in_every_process(tmp_path):

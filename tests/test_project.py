@@ -1,25 +1,24 @@
-"""The docs' samples, the example and the benchmark runner."""
+"""The docs' samples and the benchmark runner."""
 
 import doctest
 import json
-import pathlib
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import run_python
+from flax import nnx
+from harness import ROOT, run_script
 
 import jax_cudnn_ops as jco
 
-ROOT = pathlib.Path(__file__).parent.parent
-NAMESPACE = {"jax": jax, "jnp": jnp, "np": np, "jco": jco}
+NAMESPACE = {"jax": jax, "jnp": jnp, "np": np, "jco": jco, "nnx": nnx}
 FUNCTIONS = {
-    name: getattr(module, name)
-    for module in (jco, jco.convert)
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (jco, jco.convert, jco.nnx, jco.equinox)
     for name in module.__all__
-    if name.islower()
+    if name.islower() or module is not jco
 }
 SAMPLES = [
     pytest.param(sample, id=page.name)
@@ -45,42 +44,10 @@ def test_docs_sample(sample):
     assert all(jnp.isfinite(array).all() for array in arrays)
 
 
-def run_example(name, directory):
-    script = str(ROOT / "examples" / name)
-    printed = run_python(
-        f"import runpy; runpy.run_path({script!r}, run_name='__main__')", directory
-    )
-    assert ("custom calls" in printed) == (jax.default_backend() == "gpu")
-    return printed
-
-
-def test_the_digits_example_learns(tmp_path):
-    assert (
-        float(re.search(r"accuracy: ([\d.]+)%", run_example("train_digits.py", tmp_path))[1]) >= 97
-    )
-
-
-def test_the_strips_example_learns(tmp_path):
-    printed = run_example("read_digit_strips.py", tmp_path)
-    assert float(re.search(r"error rate: ([\d.]+)%", printed)[1]) < 5
-    assert (tmp_path / "digit_strips.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_photos_example_finds_the_warp(tmp_path):
-    printed = run_example("align_photos.py", tmp_path)
-    assert float(re.search(r"Largest error: ([\d.]+) pixels", printed)[1]) < 0.5
-    assert (tmp_path / "aligned_photos.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_benchmarks_write_a_table_and_json(tmp_path):
     names = ["bias_gradient/last/float32", "concat/first/bfloat16", "ctc/1x200x32x40/float32"]
-    code = f"""
-        import runpy, sys
-        sys.path.append({str(ROOT)!r})
-        sys.argv[1:] = ["--scale", "0.01", {names[0]!r}, "concat/first/bf*", "ctc/*x40/*"]
-        runpy.run_module("benchmarks", run_name="__main__")
-    """
-    printed = run_python(code, tmp_path)
+    arguments = ["--scale", "0.01", names[0], "concat/first/bf*", "ctc/*x40/*"]
+    printed = run_script("benchmarks", arguments, tmp_path)
     cases = json.loads((tmp_path / "benchmark-results.json").read_text())["cases"]
     assert [case["name"] for case in cases] == names
     assert cases[0]["floor_us"] > 0

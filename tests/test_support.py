@@ -1,21 +1,20 @@
 """Keeps the tables of docs/support.md true."""
 
 import inspect
-import pathlib
 import re
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import launches, lower_for_cuda
+from harness import ROOT, launches, lower_for_cuda
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import dispatch
 
 pytestmark = pytest.mark.cpu
 
-PAGE = pathlib.Path(__file__).parent.parent / "docs" / "support.md"
+PAGE = ROOT / "docs" / "support.md"
 
 
 def read_table(section):

@@ -45,6 +45,9 @@ class GraphBuilder {
       output->set_output(true);
       builder.Describe(output, i);
     }
+    for (const Value& value : builder.shapeless_) {
+      Require(!value->get_dim().empty(), "a gradient, or a result of attention, is an output");
+    }
   }
 
  private:
@@ -86,6 +89,12 @@ class GraphBuilder {
     for (const Value& result : results) {
       if (result) values.push_back(result);
     }
+    return values;
+  }
+
+  // cudnn-frontend cannot infer these shapes, and reads past the end of one that is missing.
+  Values MustBeOutputs(Values values) {
+    shapeless_.insert(shapeless_.end(), values.begin(), values.end());
     return values;
   }
 
@@ -153,9 +162,11 @@ class GraphBuilder {
     };
     switch (Choose<char>(node.at("wanted"), {{"x", 'x'}, {"w", 'w'}, {"y", 'y'}})) {
       case 'x':
-        return {graph_.conv_dgrad(in[1], in[0], with_window(fe::graph::Conv_dgrad_attributes()))};
+        return MustBeOutputs(
+            {graph_.conv_dgrad(in[1], in[0], with_window(fe::graph::Conv_dgrad_attributes()))});
       case 'w':
-        return {graph_.conv_wgrad(in[1], in[0], with_window(fe::graph::Conv_wgrad_attributes()))};
+        return MustBeOutputs(
+            {graph_.conv_wgrad(in[1], in[0], with_window(fe::graph::Conv_wgrad_attributes()))});
       default:
         return {graph_.conv_fprop(in[0], in[1], with_window(fe::graph::Conv_fprop_attributes()))};
     }
@@ -214,7 +225,7 @@ class GraphBuilder {
         node, {"op", "inputs", "scale", "left", "right", "has_bias", "has_lengths", "statistics"});
     auto attributes = AttentionOptions<fe::graph::SDPA_attributes>(node, in, 3);
     attributes.set_generate_stats(node.at("statistics").get<bool>());
-    return All(graph_.sdpa(in[0], in[1], in[2], attributes));
+    return MustBeOutputs(All(graph_.sdpa(in[0], in[1], in[2], attributes)));
   }
 
   // Takes those three, the result, its gradient and the statistics, and gives the gradients of the
@@ -230,7 +241,7 @@ class GraphBuilder {
     }
     const auto [dq, dk, dv] =
         graph_.sdpa_backward(in[0], in[1], in[2], in[3], in[4], in[5], attributes);
-    return All(std::array{dq, dk, dv, bias_gradient});
+    return MustBeOutputs(All(std::array{dq, dk, dv, bias_gradient}));
   }
 
   // After its `required` inputs a node may take a bias, and then the lengths of queries and keys.
@@ -259,6 +270,7 @@ class GraphBuilder {
   fe::graph::Graph& graph_;
   const Views& views_;
   const std::vector<int64_t> masks_;
+  Values shapeless_;
 };
 
 }  // namespace jax_cudnn_ops
