@@ -113,7 +113,8 @@ def all_cases(scale: float) -> Iterator[Case]:
             f(ResNet),
             {"flax": f(FlaxResNet)},
             partial(in_torch, task == "train"),
-            tolerance=6e-2,
+            # Rounding flips relus, so in bfloat16 any two gradients differ by a tenth.
+            tolerance=0.25 if task == "train" else 6e-2,
             widens=False,
             compared=joined,
             implementations=["auto"],

@@ -4,12 +4,15 @@ import json
 import os
 import re
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
-from harness import ROOT, assert_close, run_python, run_script
+from flax import nnx
+from harness import ROOT, assert_close, normal, run_python, run_script
 from safetensors.numpy import load_file, save_file
 
 ON_CPU = dict(JAX_PLATFORMS="cpu")
@@ -97,6 +100,22 @@ def test_data_parallel_compiles_for_four_devices_without_gathering(tmp_path):
         "jax_cudnn_ops_cudnn_graph_v1",
         "jax_cudnn_ops_native_kernel_v1",
     ]
+
+
+def test_the_resnet_trains_as_on_flaxs_layers(routes, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
+    from benchmarks.resnet_cases import FlaxResNet, ResNet
+    from examples.resnet import ARCHITECTURES
+
+    monkeypatch.setitem(ARCHITECTURES, "short", ((1, 3, 1), (1,)))
+
+    def step(network):
+        model = network("short", 5, rngs=nnx.Rngs(0))
+        gradients = nnx.grad(lambda model: (model(normal((2, 10, 10, 3))) ** 2).sum())(model)
+        return jax.tree.leaves([gradients, nnx.state(model, nnx.BatchStat)])
+
+    with jax.default_matmul_precision("highest"):
+        assert_close(*(jax.jit(partial(step, network))() for network in (ResNet, FlaxResNet)), 1e-3)
 
 
 def resnet_in_torch(torch, tensors, image):
