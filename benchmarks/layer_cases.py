@@ -280,6 +280,9 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield conv("conv/depthwise-1d", (32, 1024, 512), (5, 1, 512), torch_layout="first"), half
     yield conv("conv/depthwise-2d", (128, 56, 56, 96), (3, 3, 1, 96)), half
     yield conv("conv/depthwise-7x7", (64, 28, 28, 192), (7, 7, 1, 192)), half
+    yield conv("conv/depthwise-strided", (128, 56, 56, 144), (3, 3, 1, 144), stride=2), half
+    yield conv("conv/depthwise-dilated", (32, 56, 56, 144), (3, 3, 1, 144), dilation=2), half
+    yield conv("conv/depthwise-3d", (4, 16, 56, 56, 64), (3, 3, 3, 1, 64)), half
     yield conv("conv/dilated-1d", (16, 8192, 128), (3, 128, 128), dilation=3), half
     yield conv("conv/dilated-2d", (16, 64, 64, 256), (3, 3, 256, 256), dilation=2), half
     yield conv("conv/3d", (2, 32, 64, 64, 64), (3, 3, 3, 64, 64), torch_layout="first"), half
@@ -289,6 +292,7 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield conv("conv/first", (128, 64, 56, 56), (3, 3, 64, 64), torch_layout=None), half
     yield conv("conv_forward/3x3", maps, (3, 3, 64, 64), **forward), half
     yield conv("conv_forward/1x1", maps, (1, 1, 64, 256), **forward), half
+    yield conv("conv_forward/stem", (64, 224, 224, 3), (7, 7, 3, 64), stride=2, **forward), half
     yield conv("conv_forward/depthwise", (128, 56, 56, 96), (7, 7, 1, 96), **forward), half
     patches = partial(lax.conv_general_dilated_patches, dimension_numbers=numbers(2))
     im2col = partial(jco.im2col, window_shape=(3, 3)), lambda x: patches(x, (3, 3), (1, 1), "VALID")

@@ -43,6 +43,7 @@ class Case:
     widens: bool = True  # Whether what checks a 16-bit case runs in float32.
     compared: Function = jax.tree.leaves  # Picks the results to check.
     implementations: Sequence[str] = ("auto", "cudnn")
+    seconds: float = SECONDS_PER_REPEAT
 
     def x64(self) -> Any:
         return jax.enable_x64(self.name.endswith("float64"))
@@ -138,7 +139,7 @@ def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
             call, figures["torch"] = prepare_torch(case, inputs, expected["expected"])
             calls["torch"] = call, lambda _: torch.cuda.synchronize()
         del result, expected
-        times = race(calls)
+        times = race(calls, case.seconds)
 
     for name, entry in figures.items():
         entry["time_us"] = times[
@@ -186,7 +187,9 @@ def describe(executable: Any) -> dict[str, Any]:
     }
 
 
-def race(contenders: Mapping[str, tuple[Function, Function]]) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, tuple[Function, Function]], repeat_s: float = SECONDS_PER_REPEAT
+) -> dict[str, float]:
     """Microseconds per call, queued back to back. Turns make drift hit all alike."""
 
     def seconds(name: str, calls: int) -> float:
@@ -200,7 +203,7 @@ def race(contenders: Mapping[str, tuple[Function, Function]]) -> dict[str, float
     def warm_up(name: str) -> int:
         calls = 4
         for _ in range(2):
-            calls = max(2, round(SECONDS_PER_REPEAT / seconds(name, calls)))
+            calls = max(2, round(repeat_s / seconds(name, calls)))
         return calls
 
     counts = {name: warm_up(name) for name in contenders}

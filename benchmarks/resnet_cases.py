@@ -118,4 +118,5 @@ def all_cases(scale: float) -> Iterator[Case]:
             widens=False,
             compared=joined,
             implementations=["auto"],
+            seconds=0.8 if task == "train" else 0.1,  # Long beside the time to queue one call.
         )

@@ -26,7 +26,8 @@ def install():
     native.register("cpu")
     for op in primitive.OPS:
         if op.route is not None:
-            mlir.register_lowering(op.primitive, functools.partial(_lower_op, op), platform="cpu")
+            rule = functools.partial(_lower_op, op)
+            mlir.register_lowering(op.primitive, rule, "cpu", cacheable=op.is_cacheable)
     mlir.register_lowering(custom_call.custom_call_p, _lower_call, platform="cpu")
 
 

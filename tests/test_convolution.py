@@ -129,6 +129,24 @@ def test_long_sums_do_not_round(dtype, implementation):
     assert (jco.conv(x.reshape(1, 8, 8192), np.ones((1, 8192, 8), dtype)) == 8192).all()
 
 
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((7, 7, 3, 8), dict(strides=2, padding=3, activation="tanh")),
+        ((2, 5, 4, 16), dict(strides=(1, 3), padding=[(0, 2), (-1, 6)], dilation=(2, 1))),
+        ((8, 8, 3, 8), dict(strides=8, padding="VALID")),
+    ],
+)
+def test_a_stem_is_unfolded(kernel, options, cudnn):
+    f = partial(jco.conv, **options)
+    inputs = [normal((3, 9, 19, kernel[2]), "float16"), normal(kernel, "float16") / 16]
+    inputs.append(normal(kernel[-1], "float16"))
+    assert steps(lower_for_cuda(f, *inputs)) == ["kernel", "convolution"]
+    check_against_the_reference(f, inputs, 4 * TOLERANCES["float16"])
+    inputs[0][1, 4, 8] = np.nan
+    np.testing.assert_array_equal(np.isnan(f(*inputs)), np.isnan(f(*inputs, implementation="xla")))
+
+
 def test_a_linear_fusion_transposes(implementation):
     x, kernel = normal((2, 3, 8)), normal((2, 8, 8))
 
@@ -222,7 +240,7 @@ def test_timed_plans(op, x, kernel, options, dtype, cudnn):
     check_against_the_reference(partial(op, **options), inputs, tolerance)
     built = native.module().plans_built()
     text = lower_for_cuda(lambda *inputs: op(*inputs, **options), *inputs)
-    assert steps(text) == ["convolution"]
+    assert steps(text) == ["kernel"] * (x[-1] == 3) + ["convolution"]
     assert native.module().plans_built() <= built + ("activation" in options)
 
 

@@ -122,6 +122,7 @@ def mutate(text, rng):
 
 def fuzz(count, seed=0):
     """Returns how many of the mutated programs got plans. With no GPU they are only parsed."""
+    native.attached_gpu()  # JAX loads its cuDNN.
     corpus, rng, planned = artifacts.stored_programs(), random.Random(seed), 0
     for _ in range(count):
         with contextlib.suppress(IndexError, RuntimeError, ValueError):

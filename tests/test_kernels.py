@@ -79,6 +79,8 @@ def test_every_kernel_compiles(architecture, dtype, native):
         texts.append(
             lower_for_cuda(BY_NAME["ctc_loss-blank_0"].call, *BY_NAME["ctc_loss-blank_0"].inputs())
         )
+        stem = partial(jco.conv, strides=2), normal((1, 8, 8, 3), "e"), normal((7, 7, 3, 8), "e")
+        texts.append(lower_for_cuda(*stem))
     found = [launch for text in texts for launch in launches(text)]
     files = pathlib.Path(kernels.__file__).parent.glob("*.cu")
     assert {launch["name"] for launch in found} == {file.stem for file in files}
@@ -122,9 +124,8 @@ def test_each_gpu_has_a_route(capability, taken, monkeypatch):
 
 @pytest.mark.parametrize("row", NATIVE, ids=str)
 def test_auto_takes_the_kernels(row):
-    assert (
-        targets(training_step(row.call, *row.inputs())) == ["native_kernel_v1"] * 2 * row.calls[0]
-    )
+    inputs = row.inputs("bfloat16" if "batch_norm" in row.name else "float32")
+    assert targets(training_step(row.call, *inputs)) == ["native_kernel_v1"] * 2 * row.calls[0]
 
 
 @pytest.mark.parametrize(

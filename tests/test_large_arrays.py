@@ -49,18 +49,24 @@ def check_native():
     def sample(x):
         return jco.grid_sample(x, jnp.broadcast_to(grid, (len(x), *grid.shape[1:])))
 
+    def batch_norm(x):
+        """Sums of another length round otherwise. That must flip no relu."""
+        return jco.batch_norm(x + jnp.sign(x), activation="relu")[0]
+
     for f, shape in [
         (partial(jco.max_pool, window_shape=(3, 3), strides=2), (8_200, 32, 32, 256)),
         (partial(jco.group_norm, num_groups=32), (8_200, 32, 32, 256)),
-        (lambda x: jco.batch_norm(x, activation="relu")[0], (8_200, 32, 32, 256)),
+        (batch_norm, (8_200, 32, 32, 256)),
         (sample, (8_200, 32, 32, 256)),
         (lambda x: jco.lstm(x, weights)[0], (4_200, 1_024, 8)),
     ]:
 
         @partial(jax.jit, static_argnums=1)
         def ends(pair, batch, f=f):
-            y, pullback = jax.vjp(f, jnp.tile(pair, (batch // 2, *[1] * (pair.ndim - 1))))
-            return [a[-2:].astype("f") for a in (y, *pullback(y * y))]
+            repeats = batch // 2, *[1] * (pair.ndim - 1)
+            y, pullback = jax.vjp(f, jnp.tile(pair, repeats))
+            dy = jnp.tile(normal((2, *y.shape[1:]), y.dtype, seed=1) ** 2, repeats)
+            return [a[-2:].astype("f") for a in (y, *pullback(dy))]
 
         pair = normal((2, *shape[1:]), "bfloat16")
         assert_close(ends(pair, shape[0]), ends(pair, 2), 1.6e-2)

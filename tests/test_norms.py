@@ -298,9 +298,9 @@ def test_our_group_norm_on_odd_sizes(shape, groups, dtype, native):
 @pytest.mark.parametrize(
     ("shape", "activation", "dtype"),
     [
-        ((3, 211, 72), "relu", "bfloat16"),  # The last slab and the last tile are short.
+        ((3, 211, 264), "relu", "bfloat16"),  # The last slab and the last tile are short.
         ((700, 3), "silu", "float16"),
-        ((300, 2, 2200), None, "float32"),  # A walker takes several tiles.
+        ((600, 2, 2200), None, "float32"),  # A walker takes several tiles.
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
@@ -323,6 +323,23 @@ def test_our_batch_norm_on_odd_sizes(shape, activation, dtype, native):
     step = jax.jit(partial(value_and_pullback, f))
     first, second = (jax.tree.leaves(step(inputs, x)) for _ in range(2))
     assert all(map(np.array_equal, first, second)), "the bits repeat"
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_our_batch_norm_adds_the_cotangents_of_two_users(mapped, is_refused, routes, monkeypatch):
+    def block(x, scale, residual):
+        y = jco.batch_norm(x, scale, residual=residual, activation="relu")[0]
+        return jnp.concatenate([y, 2 * y])
+
+    f = jax.vmap(block) if mapped else block
+    shape = (2, 37, 16)
+    inputs = [normal(shape, "float16"), normal((2, 16)[not mapped :]), normal(shape, "float16", 1)]
+    if is_refused:
+        monkeypatch.setattr("jax_cudnn_ops.core.native.refusal", lambda text: "no room")
+    text = lower_for_cuda(partial(value_and_pullback, f), inputs, jax.eval_shape(f, *inputs))
+    assert ("kHasAddend = true" in text) != is_refused
+    check_against_the_reference(f, inputs, 2 * TOLERANCES["float16"])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -145,8 +145,9 @@ def test_dtypes(op, dtype, monkeypatch):
 def test_kernels(op, dtype):
     x = jax.ShapeDtypeStruct(SHAPE, dtype)
     (decision,) = jco.explain(call(op), x)
-    assert (decision.implementation == "native") == (op in KERNELS)
-    if op in KERNELS:
+    is_taken = op in KERNELS and (op != "batch_norm" or dtype.itemsize == 2)
+    assert (decision.implementation == "native") == is_taken
+    if is_taken:
         names = [launch["name"] for launch in launches(lower_for_cuda(lambda x: call(op)(x), x))]
         passes = ["forward_sums", "forward"] if op == "batch_norm" else ["forward"]
         assert names == [f"{KERNELS[op][0]}_{name}" for name in passes]

@@ -49,6 +49,9 @@ class Op:
         other_dtypes: what the route takes beside floats, after the first operand.
     """
 
+    is_cacheable = True
+    """Whether JAX may lower the route once for all calls of the same types."""
+
     def __init__(
         self,
         name: str,
@@ -66,7 +69,9 @@ class Op:
         self.primitive.def_abstract_eval(self._abstract_eval)
         mlir.register_lowering(self.primitive, self.lower_reference)
         if route is not None:
-            mlir.register_lowering(self.primitive, self.lower_route, platform="cuda")
+            mlir.register_lowering(
+                self.primitive, self.lower_route, "cuda", cacheable=self.is_cacheable
+            )
         self.def_jvp(self._reference_tangent)
         OPS.append(self)
 

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, partial_eval
 
 from jax_cudnn_ops.core import custom_call, sharding
@@ -37,6 +38,11 @@ class Routine(abc.ABC):
 
     needs_its_reserve = False
     """Whether `backward` cannot use `reference_reserve`. It is then refused where `forward` is."""
+
+    @property
+    def takes_a_sum(self) -> bool:
+        """Whether `backward` can add `Saved.addend` to its first cotangent, to save a pass."""
+        return False
 
     @property
     @abc.abstractmethod
@@ -80,6 +86,7 @@ class Saved(NamedTuple):
     results: Arrays
     reserve: Array
     wanted: Sequence[int]
+    addend: Array | None = None
 
 
 def run(routine: Routine, operands: Arrays, options: Options, *, groups: int = 0) -> list[Array]:
@@ -108,8 +115,10 @@ def _on_gpu(
     return attempt(*arrays, routine=routine)
 
 
-def _define(name: str, reference: Callable[..., Any], route: Callable[..., Any] | None) -> Op:
-    op = Op(
+def _define(
+    name: str, reference: Callable[..., Any], route: Callable[..., Any] | None, cls: type[Op] = Op
+) -> Op:
+    op = cls(
         name,
         _over_groups(reference),
         route and functools.partial(_on_gpu, route),
@@ -259,7 +268,10 @@ def _tangent_reference(*arrays: Array, routine: Routine, moving: Sequence[int]) 
 def _backward_reference(*arrays: Array, routine: Routine, moving: Sequence[int]) -> list[Array]:
     operands, _, _, cotangents = _unpack(routine, arrays)
     reference, point = restricted(routine.reference, operands, moving)
-    return list(jax.vjp(reference, *point)[1](list(cotangents)))
+    first, *rest = cotangents
+    if len(cotangents) > len(routine.result_axes):
+        first += rest.pop()
+    return list(jax.vjp(reference, *point)[1]([first, *rest]))
 
 
 def _backward_route(
@@ -269,12 +281,41 @@ def _backward_route(
     if routine.needs_its_reserve:
         forward = functools.partial(routine.forward, context, training=True)
         custom_call.ask_gpu(jax.make_jaxpr(forward)(*operands))
-    gradients = routine.backward(context, Saved(operands, results, reserve, moving), cotangents)
+    saved = Saved(operands, results, reserve, moving, *cotangents[len(results) :])
+    gradients = routine.backward(context, saved, cotangents[: len(results)])
     return [gradients[index] for index in moving]
 
 
+class _Backward(Op):
+    """JAX adds the cotangents of a result with two users, and XLA cannot fuse that into a call.
+
+    So where the routine can, the lowering takes the sum's two terms, the second as a last operand.
+    """
+
+    is_cacheable = False  # A cached lowering would not see where its operands come from.
+
+    def lower_route(self, ctx: Any, *operands: Any, options: Options, **params: Any) -> Any:
+        routine = params["routine"]
+        at = len(operands) - len(routine.result_axes)
+        if routine.takes_a_sum and (terms := _terms(operands[at])):
+            first, second = terms
+            operands = (*operands[:at], first, *operands[at + 1 :], second)
+            ctx = ctx.replace(avals_in=[*ctx.avals_in, ctx.avals_in[at]])
+        return super().lower_route(ctx, *operands, options=options, **params)
+
+
+def _terms(value: Any) -> list[Any]:
+    """The two MLIR values whose sum this is, through any reshapes, or else none."""
+    match getattr(value.owner, "name", None):
+        case "stablehlo.add":
+            return list(value.owner.operands)
+        case "stablehlo.reshape":
+            return [stablehlo.reshape(value.type, term) for term in _terms(value.owner.operands[0])]
+    return []
+
+
 _tangent = _define("tangent", _tangent_reference, route=None)
-_backward = _define("backward", _backward_reference, _backward_route)
+_backward = _define("backward", _backward_reference, _backward_route, _Backward)
 
 
 def _transpose_into(other: Op, cotangents: Any, *arrays: Any, **params: Any) -> list[Any]:

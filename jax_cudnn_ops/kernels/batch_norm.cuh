@@ -5,8 +5,7 @@
 // turn, so that all blocks cross the array together. The sums go from the end to the start: they
 // begin on what the last op left in L2, and leave there what the second launch reads first.
 //
-// Constants: kPixels, kChannels, kWalkers, kDepth (a thread's pixels in a tile), kRelu,
-// kHasResidual
+// Constants: kPixels, kChannels, kWalkers, kDepth (a thread's pixels in a tile), kRelu
 #include "slab.cuh"
 
 static_assert(kWidth == 8, "a thread's bits of the relu's mask make one byte");
@@ -58,17 +57,7 @@ void Report(const SlabSums& shared, Tensor<Wide> first, Tensor<Wide> second) {
   }
 }
 
-// What the backward pass reads of one pixel.
-struct Saved {
-  template <Reuse reuse>
-  static Saved Read(const T* x, const T* dy, const unsigned char* mask, long long at) {
-    return {Load<kWidth, reuse>(x + at), Load<kWidth, reuse>(dy + at),
-            kRelu ? __ldg(mask + at / kWidth) : 0xffu};
-  }
-
-  // Before the relu.
-  Wide Gradient(int i) const { return passed >> i & 1 ? Widen(dy[i]) : 0; }
-
-  Pixel x, dy;
-  unsigned passed;
-};
+// A bit for each of this thread's channels that passed the relu, if there is one.
+unsigned ReadMask(Tensor<const unsigned char> mask, long long at) {
+  return kRelu ? __ldg(mask + at / kWidth) : 0xff;
+}

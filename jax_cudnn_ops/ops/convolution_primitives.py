@@ -136,7 +136,7 @@ def _fused_route(
     context: Context, x: Array, w: Array, *addends: Array, conv: Convolution, function: Activation
 ) -> Array:
     route = functools.partial(convolution_route.solve, context, conv=conv, wanted="y")
-    if conv.is_aligned(w):
+    if conv.is_aligned(w) or conv.is_stem(w):
         with contextlib.suppress(UnsupportedError):
             return custom_call.follow(functools.partial(route, function=function), x, w, *addends)
     return function.apply([route(x, w), *addends], x.dtype, context.options.unless_auto())

@@ -18,6 +18,7 @@ from jax_cudnn_ops.core.program import View
 from jax_cudnn_ops.core.settings import Options
 from jax_cudnn_ops.core.sharding import MAX_BATCH, check_size, map_groups
 from jax_cudnn_ops.graph import Graph
+from jax_cudnn_ops.ops import convolution_stem as stem
 from jax_cudnn_ops.ops import windows
 from jax_cudnn_ops.ops.activations import Activation
 
@@ -55,6 +56,10 @@ class Convolution:
         has_whole_tiles = kernel.shape[-2] % 8 == kernel.shape[-1] % 8 == 0
         return has_whole_tiles and self.groups == 1 and self.uses_tensor_cores(kernel.dtype)
 
+    def is_stem(self, kernel: Any) -> bool:
+        """Whether it becomes an aligned one, but for the data gradient."""
+        return self.groups == 1 and stem.is_stem(self.window, kernel)
+
 
 def objection(is_depthwise: bool, strides: Shape, dilation: Shape) -> str | None:
     if is_depthwise and strides == dilation == (1, 1):
@@ -77,18 +82,27 @@ def solve(
     known = by_role(wanted, operands[:2])
     shapes = {role: x.shape for role, x in known.items()} | {wanted: conv.shape_of(wanted, known)}
     _, padding = conv.window.for_cudnn()
+    is_stem = wanted != "x" and conv.is_stem(ShapeDtypeStruct(shapes["w"], operands[0].dtype))
+    x_shape = stem.unfolded_shape(shapes["x"], conv.window) if is_stem else shapes["x"]
 
     def kernel(first: Array, second: Array, *addends: Array) -> Array:
         part = by_role(wanted, [first, second])
         if "w" in part:
             part["w"] = part["w"][0]
-        return _call(context.options, conv, wanted, part, addends, function)
+        if not is_stem:
+            return _call(context.options, conv, wanted, part, addends, function)
+        part["x"] = stem.unfold_image(part["x"], conv.window)
+        if wanted == "y":
+            part["w"] = stem.unfold_kernel(part["w"])
+        unfolded = dataclasses.replace(conv, window=stem.unfold_window(conv.window))
+        found = _call(context.options, unfolded, wanted, part, addends, function)
+        return found if wanted == "y" else stem.fold_kernel(found, shapes["w"])
 
     parts = map_groups(
         kernel,
         [*(x[None] if role == "w" else x for role, x in known.items()), *operands[2:]],
         shards=context.shards(shapes["x"][0]),
-        elements=max(map(math.prod, (windows.padded_shape(shapes["x"], padding), shapes["y"]))),
+        elements=max(map(math.prod, (windows.padded_shape(x_shape, padding), shapes["y"]))),
         most_rows=MAX_BATCH,
     )
     if wanted == "w":

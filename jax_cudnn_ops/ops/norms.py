@@ -74,7 +74,15 @@ def batch_norm(
         layout = None if is_aligned else "XLA is faster unless a multiple of 8 channels lie last"
         return across_devices or layout
 
-    kernel = on_kernel, lambda: call.kernel_limit() or objection()
+    def against_kernel() -> str | None:
+        is_wide = call.x.dtype.itemsize > 2
+        return (
+            call.kernel_limit()
+            or objection()
+            or ("our kernel gains only in 16 bits" if is_wide else None)
+        )
+
+    kernel = on_kernel, against_kernel
     return call.dispatch(compute, implementation, objection, kernel, replicated=2)
 
 

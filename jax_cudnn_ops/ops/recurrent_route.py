@@ -164,7 +164,7 @@ class _Routine(reserve.Routine):
         return list(self._call(operands, passes, inputs, results).values())
 
     def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> list[Array]:
-        operands, results, reserve, wanted = saved
+        operands, results, reserve, wanted, _ = saved
         weights, data = self._unpack(operands)[2], ["x", *self.state_names]
         seeds = ["d_y", *(f"d_last_{name}" for name in self.state_names)]
         inputs = self._inputs(operands) | dict(zip(seeds, cotangents, strict=True))
