@@ -23,6 +23,7 @@ nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
   xla_ffi/rnn.cc
   xla_ffi/tensor.cc
   xla_ffi/trial.cc
+  xla_ffi/tuning.cc
   xla_ffi/view.cc
 )
 

@@ -4,6 +4,7 @@
 
 #include "graph_nodes.h"
 #include "trial.h"
+#include "tuning.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
@@ -28,8 +29,7 @@ class GraphPlan : public Plan {
     GraphBuilder::Build(graph_, parameters, request.tensors);
     ListCandidates(request);
     // No check_support() first: it would load a CUDA runtime, and with two installed the wrong one.
-    BuildFirst();
-    if (parameters.value("tune", false)) Tune(request);
+    parameters.value("tune", false) ? BuildFastest(request) : BuildFirst();
     int64_t needed;  // With what cudnn-frontend adds, which the candidates were not sifted by.
     Expect(graph_.get_workspace_size_plan_at_index(chosen_, needed));
     request.NeedWorkspace(needed);
@@ -64,12 +64,21 @@ class GraphPlan : public Plan {
     throw Unsupported(reason);
   }
 
-  void Tune(const PlanRequest& request) {
+  void BuildFastest(const PlanRequest& request) {
+    const TuningRecord record(request);
+    chosen_ = record.Read().value_or(-1);
+    const bool is_known = 0 <= chosen_ && chosen_ < graph_.get_execution_plan_count();
+    if (is_known && graph_.build_plan_at_index(chosen_).is_good()) return;
+    BuildFirst();
+    if (Tune(request)) record.Write(chosen_);
+  }
+
+  bool Tune(const PlanRequest& request) {
     std::optional<Trial> trial;
     try {
       trial.emplace(request);
     } catch (const Unsupported&) {
-      return;  // With no memory to time them in, the heuristic's choice stands.
+      return false;  // With no memory to time them in, the heuristic's choice stands.
     }
     trial->Fill(0x3c3c3c3c);  // A modest number in every float type.
     const auto start = std::chrono::steady_clock::now();
@@ -89,6 +98,7 @@ class GraphPlan : public Plan {
         chosen_ = index;
       }
     }
+    return true;
   }
 
   bool NeedsCompiling(int64_t index) const {

@@ -6,6 +6,7 @@
 
 #include "handler.h"
 #include "program.h"
+#include "tuning.h"
 
 namespace nb = nanobind;
 
@@ -45,6 +46,7 @@ NB_MODULE(_xla_ffi, module) {
   module.def("stages", Stages, nb::arg("replayed"));
   module.def("state_type", StateType);
   module.def("refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
+  module.def("set_tuning_folder", SetTuningFolder);
   module.def("plans_built", PlansBuilt);
   module.def("plans_alive", PlansAlive);
   module.def("keep_latest_plans", KeepLatestPlans);

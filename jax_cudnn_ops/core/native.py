@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -58,8 +60,18 @@ def refusal(program: str) -> str | None:
 
     The plans built to find out are cached for the first execution.
     """
-    gpu = attached_gpu()
-    return None if gpu is None else module().refusal(program, gpu.local_hardware_id)
+    if (gpu := attached_gpu()) is None:
+        return None
+    _follow_the_compilation_cache()
+    return module().refusal(program, gpu.local_hardware_id)
+
+
+def _follow_the_compilation_cache() -> None:
+    """Where that is a local folder, the outcome of timing cuDNN's plans is kept in it."""
+    config: Any = jax.config
+    cache = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
+    is_local = cache and "://" not in cache
+    module().set_tuning_folder(os.path.join(cache, "jax_cudnn_ops") if is_local else "")
 
 
 try:
@@ -68,3 +80,4 @@ except ImportError:
     pass  # The reference needs no module. On a GPU, `refusal` raises before anything runs.
 else:
     register("CUDA")
+    _follow_the_compilation_cache()  # An exported program asks for no refusal.
