@@ -8,11 +8,11 @@ PINS ?=
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$2 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 comma := ,
-EXTRAS = test,lint$(if $(CUDA),$(comma)$(CUDA))
+EXTRAS = test,lint,docs$(if $(CUDA),$(comma)$(CUDA))
 NATIVE_SOURCES = $(wildcard xla_ffi/*)
 BIN = $(VENV)/bin
 
-.PHONY: example test lint benchmarks install clean
+.PHONY: example test lint docs benchmarks dist install clean
 
 example: install
 	$(BIN)/python examples/train_digits.py
@@ -26,8 +26,20 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) jax_cudnn_ops/kernels/*.cu* tests/*.h
 
+docs: install
+	$(BIN)/mkdocs build --strict
+
 benchmarks: install
 	$(BIN)/python -m benchmarks
+
+# The sdist, and from it a wheel with the manylinux tag that it earns on this system.
+dist:
+	rm -rf dist build/release
+	$(PYTHON) -m venv build/release
+	build/release/bin/pip install auditwheel build patchelf
+	build/release/bin/python -m build --outdir build/release/dist
+	PATH="$(CURDIR)/build/release/bin:$$PATH" auditwheel repair --wheel-dir dist build/release/dist/*.whl
+	cp build/release/dist/*.tar.gz dist
 
 install: $(VENV)/installed
 
@@ -39,4 +51,4 @@ $(VENV)/installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
 	touch $@
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) build dist site

@@ -32,7 +32,7 @@ def rnn_from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> list[Laye
         state_dict: tensors or arrays, under names such as `weight_ih_l0`. Others are ignored.
         prefix: what comes before those names, such as `"encoder.rnn."`.
 
-    Example:
+    Examples:
         >>> saved = {"rnn.weight_ih_l0": np.ones((12, 2)), "rnn.weight_hh_l0": np.ones((12, 3))}
         >>> (layer,) = jco.convert.rnn_from_torch(saved, "rnn.")
         >>> layer.w_hh.shape, layer.b_hh
@@ -86,7 +86,7 @@ def rnn_to_torch(weights: Sequence[Layer]) -> dict[str, np.ndarray]:
     PyTorch has both biases everywhere or nowhere, so a missing one becomes zeros. A skipped input
     becomes identities, and bfloat16, which NumPy lacks, becomes float32.
 
-    Example:
+    Examples:
         >>> list(jco.convert.rnn_to_torch(jco.init_rnn(jax.random.key(0), "gru", 2, 3)))
         ['weight_ih_l0', 'weight_hh_l0', 'bias_ih_l0', 'bias_hh_l0']
     """
@@ -109,7 +109,7 @@ def rnn_from_flax(cell: Any) -> RNNWeights:
     Args:
         cell: an NNX cell, a bound Linen cell, or the parameters of either.
 
-    Example:
+    Examples:
         >>> dense = {"kernel": jnp.ones((3, 3))}
         >>> jco.convert.rnn_from_flax({"params": {"i": dense, "h": dense}}).w_hh.shape
         (3, 3)
@@ -148,7 +148,7 @@ def rnn_from_flax(cell: Any) -> RNNWeights:
 def rnn_from_equinox(cell: Any) -> RNNWeights:
     """Reads an `equinox.nn.LSTMCell` or `GRUCell`.
 
-    Example:
+    Examples:
         >>> cell = {"weight_ih": jnp.ones((12, 2)), "weight_hh": jnp.ones((12, 3))}
         >>> jco.convert.rnn_from_equinox(cell).w_ih.shape
         (12, 2)

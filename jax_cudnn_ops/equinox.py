@@ -72,7 +72,7 @@ class LSTM(_Recurrent):
 
     It takes the keywords of `init_rnn` and `lstm`.
 
-    Example:
+    Examples:
         >>> layer = jco.equinox.LSTM(8, 16, key=jax.random.key(0))
         >>> y, state = jax.vmap(layer)(jnp.ones((2, 5, 8)))
         >>> y.shape, state.h.shape
@@ -97,7 +97,7 @@ class LSTM(_Recurrent):
 class GRU(_Recurrent):
     """`gru`, holding its `weights`. Its constructor is `LSTM`'s.
 
-    Example:
+    Examples:
         >>> y, h = jco.equinox.GRU(8, 16, key=jax.random.key(0))(jnp.ones((5, 8)), length=3)
         >>> y.shape, h.shape
         ((5, 16), (1, 16))

@@ -35,7 +35,7 @@ __all__ = [
 class Conv(nnx.Conv):
     """`flax.nnx.Conv`, on `conv`.
 
-    Example:
+    Examples:
         >>> layer = jco.nnx.Conv(3, 16, (3, 3), rngs=nnx.Rngs(0))
         >>> layer(jnp.ones((2, 8, 8, 3)), activation="relu").shape
         (2, 8, 8, 16)
@@ -81,7 +81,7 @@ class Conv(nnx.Conv):
 class ConvTranspose(nnx.ConvTranspose):
     """`flax.nnx.ConvTranspose`, under `accelerate`.
 
-    Example:
+    Examples:
         >>> layer = jco.nnx.ConvTranspose(8, 3, (4, 4), (2, 2), rngs=nnx.Rngs(0))
         >>> layer(jnp.ones((2, 5, 5, 8))).shape
         (2, 10, 10, 3)
@@ -95,7 +95,7 @@ class ConvTranspose(nnx.ConvTranspose):
 class BatchNorm(nnx.BatchNorm):
     """`flax.nnx.BatchNorm`, on `batch_norm` and `batch_norm_inference`.
 
-    Example:
+    Examples:
         >>> layer = jco.nnx.BatchNorm(1, momentum=0.5, epsilon=0, rngs=nnx.Rngs(0))
         >>> print(layer(jnp.array([[1.0], [5.0]]), activation="relu")[:, 0], layer.mean[...])
         [0. 1.] [1.5]
@@ -136,7 +136,7 @@ class BatchNorm(nnx.BatchNorm):
 class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, on `layer_norm`.
 
-    Example:
+    Examples:
         >>> print(jco.nnx.LayerNorm(2, epsilon=0, rngs=nnx.Rngs(0))(jnp.array([1.0, 5.0])))
         [-1.  1.]
     """
@@ -158,7 +158,7 @@ class LayerNorm(nnx.LayerNorm):
 class GroupNorm(nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, on `group_norm`.
 
-    Example:
+    Examples:
         >>> layer = jco.nnx.GroupNorm(4, 2, epsilon=0, rngs=nnx.Rngs(0))
         >>> print(layer(jnp.array([[1.0, 5.0, 8.0, 6.0]]), activation="relu"))
         [[0. 1. 1. 0.]]
@@ -193,7 +193,7 @@ class BandBias(nnx.Module):
         bias_init: its initializer.
         rngs: for that.
 
-    Example:
+    Examples:
         >>> layer = jco.nnx.BandBias(2, activation="relu", rngs=nnx.Rngs(0))
         >>> print(layer(jnp.array([[-1.0, 2.0]])))
         [[0. 2.]]
@@ -317,7 +317,7 @@ class LSTM(_Recurrent):
     It takes the keywords of `init_rnn` and `lstm`. `dtype` is that of the computation, and
     `param_dtype` that of the weights.
 
-    Example:
+    Examples:
         >>> layer = jco.nnx.LSTM(8, 16, bidirectional=True, rngs=nnx.Rngs(0))
         >>> y, state = layer(jnp.ones((2, 5, 8)), lengths=[5, 3])
         >>> y.shape, state.h.shape
@@ -341,7 +341,7 @@ class LSTM(_Recurrent):
 class GRU(_Recurrent):
     """`gru`, with its weights as parameters. Its constructor is `LSTM`'s.
 
-    Example:
+    Examples:
         >>> y, h = jco.nnx.GRU(8, 16, num_layers=3, rngs=nnx.Rngs(0))(jnp.ones((2, 5, 8)))
         >>> y.shape, h.shape
         ((2, 5, 16), (3, 2, 16))

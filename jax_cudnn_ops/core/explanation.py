@@ -49,7 +49,7 @@ def explain(f: Callable[..., Any], *args: Any) -> Explanation:
     Returns:
         A printable sequence. Each entry has `.op`, `.shapes`, `.implementation` and `.reason`.
 
-    Example:
+    Examples:
         >>> (entry,) = jco.explain(jco.band_mean, jnp.ones((2, 4, 4, 8)))
         >>> entry.op, entry.shapes, entry.implementation
         ('band_mean', ((2, 4, 4, 8),), 'cudnn')

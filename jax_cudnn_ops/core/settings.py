@@ -60,7 +60,7 @@ def options(
         deterministic: whether kernels must give the same bits in every process. At first `False`.
         workspace_limit: the most optional workspace for one call, in bytes. At first `2**28`.
 
-    Example:
+    Examples:
         >>> with jco.options(implementation="xla"):
         ...     print(jco.square(3.0))
         9.0

@@ -56,7 +56,7 @@ def activation(
         coef: the ceiling of `"clipped_relu"` (6) or the alpha of `"elu"` (1). A traced one is
             differentiable, and runs on XLA.
 
-    Example:
+    Examples:
         >>> print(jco.activation(jnp.array([-1.0, 2.0, 9.0]), "clipped_relu"))
         [0. 2. 6.]
     """
@@ -83,7 +83,7 @@ def custom_activation(
 
     Where the slope is not finite, no gradient passes. The op always runs on XLA.
 
-    Example:
+    Examples:
         >>> root = jco.custom_activation(jnp.sqrt, lambda x: 0.5 / jnp.sqrt(x))
         >>> print(jax.grad(root)(4.0), jax.grad(root)(0.0))
         0.25 0.0

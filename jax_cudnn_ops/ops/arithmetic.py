@@ -22,7 +22,7 @@ def gate_bias(
 ) -> Array:
     """Returns `x + gate`, where `gate` broadcasts to the shape of `x`.
 
-    Example:
+    Examples:
         >>> jco.gate_bias(jnp.zeros((2, 4, 4, 8)), jnp.ones((2, 1, 1, 8))).shape
         (2, 4, 4, 8)
     """
@@ -48,7 +48,7 @@ def weighted_sum(
         arrays: one or more arrays that broadcast together.
         weights: one scalar for each, as a list or a vector. They are differentiable.
 
-    Example:
+    Examples:
         >>> print(jco.weighted_sum([jnp.ones(2), jnp.arange(2.0)], [0.5, 2.0]))
         [0.5 2.5]
     """
@@ -71,7 +71,7 @@ def square(
 ) -> Array:
     """Returns `scale * x * x`, with the shape of `x`. `scale` is a differentiable scalar.
 
-    Example:
+    Examples:
         >>> print(jco.square(jnp.arange(3.0), scale=0.5))
         [0.  0.5 2. ]
     """
@@ -96,7 +96,7 @@ def binary(
         op: `"add"`, `"mul"`, `"min"` or `"max"`. At a tie each side gets half of the gradient.
         x_scale, y_scale: differentiable scalars.
 
-    Example:
+    Examples:
         >>> print(jco.binary(jnp.arange(3.0), 1.0, "max", x_scale=2.0))
         [1. 2. 4.]
     """

@@ -64,7 +64,7 @@ def dot_product_attention(
         local_window_size: `(left, right)`, or one int for both: query `i` sees only the keys from
             `i - left` to `i + right`.
 
-    Example:
+    Examples:
         >>> x = jnp.arange(3.0).reshape(3, 1, 1)
         >>> print(jco.dot_product_attention(0 * x, x, 2 * x, is_causal=True)[:, 0, 0])
         [0. 1. 2.]
@@ -120,7 +120,7 @@ def multi_head_attention(
     Returns:
         `(B, T, out)`.
 
-    Example:
+    Examples:
         >>> x, w = jnp.ones((2, 5, 16)), jnp.ones((16, 4, 8))
         >>> weights = jco.AttentionWeights(w, w, w, jnp.ones((4, 8, 10)))
         >>> jco.multi_head_attention(x, x, x, weights, is_causal=True).shape

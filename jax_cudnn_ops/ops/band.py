@@ -35,7 +35,7 @@ def band_bias(
         axis: the band axis.
         activation: a name that `jco.activation` takes.
 
-    Example:
+    Examples:
         >>> print(jco.band_bias(jnp.ones((1, 2)), jnp.array([1.0, -3.0]), activation="relu"))
         [[2. 0.]]
     """
@@ -71,7 +71,7 @@ def band_mean(
         scale: a differentiable scalar.
         keepdims: whether the averaged axes stay, with size 1.
 
-    Example:
+    Examples:
         >>> jco.band_mean(jnp.ones((2, 4, 4, 8)), keepdims=True).shape
         (2, 1, 1, 8)
     """
@@ -92,7 +92,7 @@ def item_mean(
 ) -> Array:
     """Returns the mean of each item in the batch: `(N, ...)` to `(N,)`.
 
-    Example:
+    Examples:
         >>> print(jco.item_mean(jnp.arange(4.0).reshape(2, 2)))
         [0.5 2.5]
     """
@@ -116,7 +116,7 @@ def band_concat(
         axis: the band axis.
         max_bands: the result is cut after this many bands. Cut bands get zero gradient.
 
-    Example:
+    Examples:
         >>> jco.band_concat([jnp.ones((2, 8)), jnp.ones((2, 16))], max_bands=20).shape
         (2, 20)
     """
@@ -156,7 +156,7 @@ def band_select(
 ) -> Array:
     """Returns bands `start` to `stop - 1` of `x`, which must lie inside it.
 
-    Example:
+    Examples:
         >>> jco.band_select(jnp.ones((2, 4, 4, 16)), 8, 12).shape
         (2, 4, 4, 4)
     """

@@ -53,7 +53,7 @@ def conv(
         channels_first: whether `x`, `residual` and the result are `(*batch, C, *spatial)`.
         precision: `"highest"` keeps float32 products out of TF32.
 
-    Example:
+    Examples:
         >>> jco.conv(jnp.ones((2, 8, 8, 3)), jnp.ones((3, 3, 3, 16)), strides=2).shape
         (2, 4, 4, 16)
     """
@@ -118,7 +118,7 @@ def conv_transpose(
 
     The other arguments are those of `conv`.
 
-    Example:
+    Examples:
         >>> x, kernel = jnp.array([[1.0], [2.0]]), jnp.array([[[1.0]], [[10.0]]])
         >>> print(jco.conv_transpose(x, kernel, strides=2)[:, 0])
         [ 1. 10.  2. 20.]

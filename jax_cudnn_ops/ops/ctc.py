@@ -40,7 +40,7 @@ def ctc_loss(
         blank_id: the class of the blank.
         impossible_loss: for a row that no alignment fits. Its gradient is zero.
 
-    Example:
+    Examples:
         >>> frames = jco.lengths_to_paddings([2], 4)
         >>> print(f"{jco.ctc_loss(jnp.zeros((1, 4, 3)), frames, [[1]], [[0]])[0]:.3f}")
         1.099
@@ -82,7 +82,7 @@ def ctc_loss(
 def lengths_to_paddings(lengths: ArrayLike, size: int) -> Array:
     """Returns `(*lengths.shape, size)` in float32: 0 within each length, and 1 after it.
 
-    Example:
+    Examples:
         >>> print(jco.lengths_to_paddings([1, 3], 3))
         [[0. 1. 1.]
          [0. 0. 0.]]

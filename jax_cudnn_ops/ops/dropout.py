@@ -27,7 +27,7 @@ def dropout(
     It keeps the elements where `jax.random.bernoulli(key, 1 - rate, x.shape)` holds. A traced
     `rate` runs on XLA.
 
-    Example:
+    Examples:
         >>> print(jnp.unique(jco.dropout(jax.random.key(0), jnp.ones(100), 0.5)))
         [0. 2.]
     """

@@ -46,7 +46,7 @@ def transform(
         scale: a differentiable scalar.
         dtype: of the result. By default that of `scale * x`.
 
-    Example:
+    Examples:
         >>> jco.transform(jnp.ones((2, 3)), permutation=(1, 0), padding=((0, 0), (1, 2))).shape
         (3, 5)
     """
@@ -87,7 +87,7 @@ def space_to_depth(
     The pixel at `(i, j)` of a square puts its band `c` at `(i * block + j) * C + c`.
     With `channels_first`, images are `(*batch, C, H, W)`.
 
-    Example:
+    Examples:
         >>> print(jco.space_to_depth(jnp.arange(4.0).reshape(1, 2, 2, 1), 2))
         [[[[0. 1. 2. 3.]]]]
     """
@@ -112,7 +112,7 @@ def depth_to_space(
     """The inverse of `space_to_depth`: `(*batch, H, W, block * block * C)` to
     `(*batch, H * block, W * block, C)`.
 
-    Example:
+    Examples:
         >>> jco.depth_to_space(jnp.ones((1, 3, 3, 8)), 2).shape
         (1, 6, 6, 2)
     """

@@ -40,7 +40,7 @@ def local_response_norm(
 
     The sum is over `size` neighbours along `axis`. An even window leans to lower channels.
 
-    Example:
+    Examples:
         >>> print(jco.local_response_norm(jnp.array([1.0, 3.0]), 1, alpha=1, beta=1).round(3))
         [0.5 0.3]
     """
@@ -94,7 +94,7 @@ def divisive_norm(
         means: broadcasts to `x`. A window takes the one at its centre. By default zero.
         channels_first: whether the arrays are `(N, C, *spatial)`.
 
-    Example:
+    Examples:
         >>> print(jco.divisive_norm(jnp.ones((1, 3, 1)), 3, alpha=3, beta=1, k=2)[0, :, 0].round(3))
         [0.25 0.2  0.25]
     """

@@ -44,7 +44,7 @@ def batch_norm(
         activation: a name that `jco.activation` takes.
         axis_name: axes of `shard_map` or `vmap` over which the batch is spread.
 
-    Example:
+    Examples:
         >>> y, mean, var = jco.batch_norm(jnp.array([[1.0], [5.0]]), epsilon=0)
         >>> print(y[:, 0], mean, var)
         [-1.  1.] [3.] [4.]
@@ -101,7 +101,7 @@ def batch_norm_inference(
 ) -> Array:
     """The `y` of `batch_norm`, from given statistics, which are differentiable here.
 
-    Example:
+    Examples:
         >>> print(jco.batch_norm_inference(jnp.array([[7.0]]), [3.0], [4.0], epsilon=0))
         [[2.]]
     """
@@ -127,7 +127,7 @@ def layer_norm(
 ) -> Array:
     """Normalises each row of `x (..., C)`, then applies `scale (C,)` and `bias (C,)`.
 
-    Example:
+    Examples:
         >>> print(jco.layer_norm(jnp.array([1000.0, 1001.0]), epsilon=0))
         [-1.  1.]
     """
@@ -145,7 +145,7 @@ def rms_norm(
 ) -> Array:
     """Divides each row of `x (..., C)` by its root mean square, then applies `scale (C,)`.
 
-    Example:
+    Examples:
         >>> print(jco.rms_norm(jnp.array([2.0, -2.0]), epsilon=0))
         [ 1. -1.]
     """
@@ -165,7 +165,7 @@ def instance_norm(
 ) -> Array:
     """Normalises each channel of each item of `x (N, ..., C)`. `scale` and `bias` are `(C,)`.
 
-    Example:
+    Examples:
         >>> print(jco.instance_norm(jnp.array([[[1.0], [5.0]]]), epsilon=0)[0, :, 0])
         [-1.  1.]
     """
@@ -189,7 +189,7 @@ def group_norm(
 
     Then it applies `scale (C,)`, `bias (C,)` and the activation.
 
-    Example:
+    Examples:
         >>> print(jco.group_norm(jnp.array([[1.0, 5.0, 8.0, 6.0]]), 2, epsilon=0))
         [[-1.  1.  1. -1.]]
     """

@@ -36,7 +36,7 @@ def im2col(
     `(*batch, *spatial, C)` gives `(*batch, *windows, C * K)` for a window of `K` places. Channel
     `c * K + k` holds place `k` of channel `c`. The keywords are those of `conv`.
 
-    Example:
+    Examples:
         >>> print(jco.im2col(jnp.array([[1.0], [2.0], [3.0]]), (2,)))
         [[1. 2.]
          [2. 3.]]

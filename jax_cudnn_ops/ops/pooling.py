@@ -43,7 +43,7 @@ def max_pool(
         padding: `"SAME"`, `"VALID"`, an int, or for each axis an int or a `(low, high)` pair.
         channels_first: whether the arrays are `(*batch, C, *spatial)`.
 
-    Example:
+    Examples:
         >>> print(jco.max_pool(jnp.array([[0.0], [1.0], [9.0], [3.0]]), (2,), 2)[:, 0])
         [1. 9.]
     """
@@ -71,7 +71,7 @@ def avg_pool(
 
     Padding counts as zeros if `count_include_pad`. The other arguments are those of `max_pool`.
 
-    Example:
+    Examples:
         >>> print(jco.avg_pool(jnp.array([[1.0], [3.0]]), (2,), 1, "SAME", False)[:, 0])
         [2. 3.]
     """

@@ -57,7 +57,7 @@ def lstm(
     Returns:
         The last layer's outputs, `(B, T, directions * output)`, and the final `LSTMState`.
 
-    Example:
+    Examples:
         >>> weights = jco.init_rnn(jax.random.key(0), "lstm", 8, 16, bidirectional=True)
         >>> y, state = jco.lstm(jnp.ones((2, 5, 8)), weights, lengths=[5, 3])
         >>> y.shape, state.h.shape
@@ -107,7 +107,7 @@ def gru(
 
     The arguments are those of `lstm`, but the state is the array `h` alone.
 
-    Example:
+    Examples:
         >>> y, h = jco.gru(jnp.ones((5, 8)), jco.init_rnn(jax.random.key(0), "gru", 8, 16))
         >>> y.shape, h.shape
         ((5, 16), (1, 16))
@@ -150,7 +150,7 @@ def rnn(
 
     `activation` is `"tanh"` or `"relu"`. The other arguments and the results are those of `gru`.
 
-    Example:
+    Examples:
         >>> weights = jco.init_rnn(jax.random.key(0), "rnn", 8, 16, num_layers=3)
         >>> y, h = jco.rnn(jnp.ones((2, 5, 8)), weights, activation="relu")
         >>> y.shape, h.shape

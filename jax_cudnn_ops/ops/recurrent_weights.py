@@ -75,7 +75,7 @@ def init_rnn(
         use_bias: whether there are `b_ih` and `b_hh`.
         dtype: a float type.
 
-    Example:
+    Examples:
         >>> (layer,) = jco.init_rnn(jax.random.key(0), "gru", 8, 16)
         >>> layer.w_ih.shape, layer.w_hh.shape
         ((48, 8), (48, 16))

@@ -50,7 +50,7 @@ def reduce(
         axis: the axes to reduce.
         keepdims: whether they stay, with size 1.
 
-    Example:
+    Examples:
         >>> print(jco.reduce(jnp.array([[3.0, 4.0], [0.0, 1.0]]), "norm2", axis=1))
         [5. 1.]
     """
@@ -82,7 +82,7 @@ def arg_reduce(
 
     As in `jnp.argmax`, a NaN counts as the extreme. The result has the shape of `x` less `axis`.
 
-    Example:
+    Examples:
         >>> print(jco.arg_reduce(jnp.array([1.0, -5.0, 5.0]), "abs_max", axis=0))
         1
     """

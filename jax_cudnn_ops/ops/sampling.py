@@ -41,7 +41,7 @@ def affine_grid(
         size: `(H, W)`.
         align_corners: whether -1 and 1 are the centres of the outer pixels, and not their edges.
 
-    Example:
+    Examples:
         >>> print(jco.affine_grid(jnp.eye(2, 3)[None], (1, 2))[0, 0])
         [[-0.5  0. ]
          [ 0.5  0. ]]
@@ -94,7 +94,7 @@ def grid_sample(
         align_corners: whether -1 and 1 are the centres of the outer pixels, and not their edges.
         channels_first: whether `x` and the result have `C` after `N`.
 
-    Example:
+    Examples:
         >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0]])[None, :, :, None]
         >>> print(jco.grid_sample(x, jnp.zeros((1, 1, 1, 2))))
         [[[[2.5]]]]

@@ -27,7 +27,7 @@ def softmax(
 ) -> Array:
     """`jax.nn.softmax` over one axis or several. The result has the shape of `x`.
 
-    Example:
+    Examples:
         >>> print(jco.softmax(jnp.zeros((1, 4))))
         [[0.25 0.25 0.25 0.25]]
     """
@@ -39,7 +39,7 @@ def log_softmax(
 ) -> Array:
     """`jax.nn.log_softmax` over one axis or several. The result has the shape of `x`.
 
-    Example:
+    Examples:
         >>> print(jco.log_softmax(jnp.array([0.0, -200.0])))
         [   0. -200.]
     """

@@ -24,7 +24,7 @@ def accelerate(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         f: any function that JAX can trace, such as a model or a whole training step. It gets its
             arguments as they were passed, so they need not be arrays.
 
-    Example:
+    Examples:
         >>> def pool(x):
         ...     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (2,), (2,), "VALID")
         >>> x = jnp.arange(4.0)
