@@ -21,19 +21,19 @@ from benchmarks import (
     sequence_cases,
     tensor_cases,
 )
-from benchmarks.measure import Case, compilations, copy_bytes_per_second, measure, torch
+from benchmarks.measure import compilations, copy_bytes_per_second, measure, torch
 
 FAMILIES = (tensor_cases, sequence_cases, layer_cases, attention_cases, model_cases, resnet_cases)
 
 
-def cells(case: Case, result: dict[str, Any]) -> dict[str, str]:
-    contenders, baseline = result["contenders"], next(iter(case.peers))
+def cells(result: dict[str, Any]) -> dict[str, str]:
+    contenders, baseline = result["contenders"], result["baseline"]
     ours = [name for name in ("cudnn", "auto") if name in contenders]
     times = {name: figures["time_us"] for name, figures in contenders.items()}
     if "floor_us" in result:
         times["floor"] = result["floor_us"]
     return {
-        "case": case.name.ljust(34),
+        "case": result["name"].ljust(34),
         **{name: f"{time:.0f}" for name, time in times.items()},
         **{f"{name}/{baseline}": f"{times[name] / times[baseline]:.2f}" for name in ours},
         "auto runs": "+".join(contenders["auto"]["runs_on"]) or "xla",
@@ -100,7 +100,7 @@ def main() -> int:
             print(f"FAILED {case.name}: {error}", file=sys.stderr)
             failed = True
             continue
-        row = cells(case, results[-1])
+        row = cells(results[-1])
         print_row(row, with_header=list(row) != columns)
         columns = list(row)
         args.json.write_text(json.dumps({**setting, "cases": results}, indent=1))

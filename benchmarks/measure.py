@@ -145,7 +145,12 @@ def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
         entry["time_us"] = times[
             first_with_source[programs[name].source] if name in programs else name
         ]
-    summary = {"name": case.name, "input_bytes": total_bytes(inputs), "contenders": figures}
+    summary = dict(
+        name=case.name,
+        baseline=next(iter(case.peers)),
+        input_bytes=total_bytes(inputs),
+        contenders=figures,
+    )
     if case.read is not None:
         moved = case.read * total_bytes(inputs) + output_bytes
         summary["floor_us"] = 1e6 * moved / copy_bytes_per_second()

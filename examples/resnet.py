@@ -122,16 +122,13 @@ def read_weights(source: str) -> tuple[dict, dict[str, np.ndarray]]:
     is_local = pathlib.Path(source).is_dir()
 
     def find(source: str, name: str) -> pathlib.Path:
-        return (
-            pathlib.Path(source, name) if is_local else pathlib.Path(hf_hub_download(source, name))
-        )
+        return pathlib.Path(f"{source}/{name}" if is_local else hf_hub_download(source, name))
 
     config = json.loads(find(source, "config.json").read_text())
     if config.get("architecture") not in ARCHITECTURES:
         raise ValueError(f"the architecture must be timm's {' or '.join(ARCHITECTURES)}")
-    if (
-        not is_local and config["num_classes"] == 1000
-    ):  # timm's files do not name ImageNet's classes.
+    if not is_local and config["num_classes"] == 1000:
+        # timm's files do not name ImageNet's classes.
         names = json.loads(find("microsoft/resnet-50", "config.json").read_text())["id2label"]
         config.setdefault("label_names", [names[str(index)] for index in range(1000)])
     return config, load_file(find(source, "model.safetensors"))

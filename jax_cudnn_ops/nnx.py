@@ -277,8 +277,10 @@ class _Recurrent(nnx.Module):
         return [layer if len(layer) == 2 else layer[0] for layer in layers]
 
     def load_weights(self, weights: Sequence[Layer]) -> None:
-        """Sets the parameters, from `weights` of their own structure and shapes."""
+        """Sets the parameters, from `weights` of their own shapes. A bias left out is zero."""
         given, own = (as_layers("load_weights", each) for each in (weights, self.weights))
+        if own[0][0].b_ih is not None:
+            given = [tuple(map(_with_biases, layer)) for layer in given]
         found, expected = (jax.tree.map(jnp.shape, each) for each in (given, own))
         if found != expected:
             raise ValueError(
@@ -363,6 +365,12 @@ class GRU(_Recurrent):
 
 def _value(parameter: nnx.Param | None) -> Array | None:
     return None if parameter is None else parameter[...]
+
+
+def _with_biases(weights: RNNWeights) -> RNNWeights:
+    zeros = jnp.zeros(jnp.shape(weights.w_hh)[:1])
+    b_ih, b_hh = (zeros if bias is None else bias for bias in (weights.b_ih, weights.b_hh))
+    return weights._replace(b_ih=b_ih, b_hh=b_hh)
 
 
 def _cast(arrays: Any, dtype: DTypeLike | None) -> Any:

@@ -204,6 +204,15 @@ def test_nnx_recurrent_layers(name):
     assert targets(lower_for_cuda(lambda layer: layer(x), layer))
 
 
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_a_recurrent_layer_loads_a_flax_cell(name):
+    """Those have one bias where PyTorch has two."""
+    cell, x = build(nnx, f"{name}Cell", 8, 6), normal(SIGNALS)
+    layer = getattr(jco.nnx, name)(8, 6, rngs=nnx.Rngs(1))
+    layer.load_weights([jco.convert.rnn_from_flax(cell)])
+    assert_close(layer(x)[0], nnx.RNN(cell)(x), 4e-5)
+
+
 @pytest.mark.cpu
 def test_the_recurrent_layers_variables_keep_their_names():
     """Checkpoints hold them."""

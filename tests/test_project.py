@@ -14,12 +14,12 @@ from harness import ROOT, run_script
 import jax_cudnn_ops as jco
 
 NAMESPACE = {"jax": jax, "jnp": jnp, "np": np, "jco": jco, "nnx": nnx}
-FUNCTIONS = {
+PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (jco, jco.convert, jco.nnx, jco.equinox)
     for name in module.__all__
-    if name.islower() or module is not jco
 }
+FUNCTIONS = [name for name in PUBLIC if name.islower() or name.count(".") == 2]
 SAMPLES = [
     pytest.param(sample, id=page.name)
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,7 +29,7 @@ SAMPLES = [
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_docstring_example(name):
-    docstring = FUNCTIONS[name].__doc__
+    docstring = PUBLIC[name].__doc__
     example = doctest.DocTestParser().get_doctest(docstring, NAMESPACE, name, None, None)
     results = doctest.DocTestRunner().run(example)
     assert results.attempted
@@ -42,6 +42,11 @@ def test_docs_sample(sample):
     exec(sample, namespace)
     arrays = [value for value in namespace.values() if isinstance(value, jax.Array)]
     assert all(jnp.isfinite(array).all() for array in arrays)
+
+
+def test_the_manual_has_each_public_name_once():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert sorted(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) == sorted(PUBLIC)
 
 
 def test_benchmarks_write_a_table_and_json(tmp_path):

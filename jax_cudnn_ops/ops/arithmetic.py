@@ -92,9 +92,11 @@ def binary(
     """Returns `op(x_scale * x, y_scale * y)`.
 
     Args:
-        x, y: arrays that broadcast together.
+        x: any array.
+        y: one that broadcasts with it.
         op: `"add"`, `"mul"`, `"min"` or `"max"`. At a tie each side gets half of the gradient.
-        x_scale, y_scale: differentiable scalars.
+        x_scale: a differentiable scalar.
+        y_scale: likewise.
 
     Examples:
         >>> print(jco.binary(jnp.arange(3.0), 1.0, "max", x_scale=2.0))

@@ -23,7 +23,8 @@ class RNNWeights(NamedTuple):
     Attributes:
         w_ih: `(gates * hidden, input)`. With None, the input is added to every gate as it is.
         w_hh: `(gates * hidden, output)`, where `output` is `hidden` unless there is a projection.
-        b_ih, b_hh: `(gates * hidden,)`, or None.
+        b_ih: `(gates * hidden,)`, or None.
+        b_hh: likewise.
         w_hr: an LSTM's projection, `(output, hidden)`, or None.
     """
 
@@ -68,7 +69,8 @@ def init_rnn(
     Args:
         key: a random key.
         cell: `"lstm"`, `"gru"` or `"rnn"`.
-        input_size, hidden_size: the features of the input, and of each gate.
+        input_size: the features of the input.
+        hidden_size: those of each gate.
         num_layers: the length of the list returned.
         bidirectional: whether each entry is a `(forward, backward)` pair of `RNNWeights`.
         proj_size: for an LSTM, the size that `h` is projected to.
