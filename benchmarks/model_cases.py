@@ -71,9 +71,9 @@ def without_biases(results) -> list[jax.Array]:
     return [x for path, x in leaves if "bias" not in jax.tree_util.keystr(path)]
 
 
-def model_case(name: str, model: linen.Module, shape: tuple[int, ...]) -> Case:
+def model_case(name: str, model: linen.Module, shape: tuple[int, ...], mean: int) -> Case:
     def draw():
-        x = normal(0, shape, "bfloat16")
+        x = normal(0, shape, "bfloat16") + mean
         return jax.jit(model.init)(jax.random.key(0), x[:1]), x
 
     def loss(apply: Function, variables, x):
@@ -94,9 +94,10 @@ def model_case(name: str, model: linen.Module, shape: tuple[int, ...]) -> Case:
 
 def all_cases(scale: float) -> Iterator[Case]:
     """Names are `accelerate/model/dtype`. `scale` multiplies each batch."""
-    for name, model, (batch, *shape) in [
-        ("unet-3d", UNet(), (2, 64, 64, 64, 1)),
-        ("vocoder", Vocoder(), (16, 128, 80)),
-        ("resnet-50", ResNet50(), (256, 224, 224, 3)),
+    for name, model, (batch, *shape), mean in [
+        ("unet-3d", UNet(), (2, 64, 64, 64, 1), 0),
+        # With no mean, the first kernel's gradient cancels, and Flax's own is off by over a tenth.
+        ("vocoder", Vocoder(), (16, 128, 80), 1),
+        ("resnet-50", ResNet50(), (256, 224, 224, 3), 0),
     ]:
-        yield model_case(name, model, (max(1, round(scale * batch)), *shape))
+        yield model_case(name, model, (max(1, round(scale * batch)), *shape), mean)

@@ -4,6 +4,7 @@ Each round compiles new shapes, calls them, and drops them. Prints one line of J
 """
 
 import argparse
+import ctypes
 import gc
 import json
 import os
@@ -76,6 +77,7 @@ def call_at_random(prepared: list, calls: int, seed: int) -> float:
 
 
 def host_megabytes() -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise freed memory counts.
     pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
     return round(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
 
@@ -104,13 +106,14 @@ def run_round(numbers: range, calls: int, pool: ThreadPoolExecutor) -> dict:
         plans_left=native.module().plans_alive(),
         host_mb=host_megabytes(),
         gpu_mb=gpu_megabytes(),
+        xla_pool_mb=round(native.attached_gpu().memory_stats().get("pool_bytes", 0) / 1e6),
         seconds=round(time.perf_counter() - start, 1),
     )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--shapes", type=int, default=20, help="in each round")
     parser.add_argument("--calls", type=int, default=10_000, help="in each round")
     args = parser.parse_args()

@@ -76,9 +76,8 @@ def convolutions(draw):
     )
     inputs = normal(lhs), normal(rhs, seed=1)
     assume(jax.eval_shape(f, *inputs).size)
-    assume(
-        not is_depthwise or {f.keywords["window_strides"], f.keywords["rhs_dilation"]} != {(1, 1)}
-    )
+    is_plain = max(*f.keywords["window_strides"], *f.keywords["rhs_dilation"]) == 1
+    assume(not (is_depthwise and is_plain and rank > 1))
     return f, inputs, "conv" if is_depthwise else "conv_transpose"
 
 

@@ -144,7 +144,9 @@ def test_a_stem_is_unfolded(kernel, options, cudnn):
     assert steps(lower_for_cuda(f, *inputs)) == ["kernel", "convolution"]
     check_against_the_reference(f, inputs, 4 * TOLERANCES["float16"])
     inputs[0][1, 4, 8] = np.nan
-    np.testing.assert_array_equal(np.isnan(f(*inputs)), np.isnan(f(*inputs, implementation="xla")))
+    # The reference is no guide here: on a GPU, XLA's dilated kernel has zeros that meet the NaN.
+    nans_seen = f(np.isnan(inputs[0]).astype("f"), np.ones(kernel, "f"), implementation="xla")
+    np.testing.assert_array_equal(np.isnan(f(*inputs)), nans_seen > 0.5)
 
 
 def test_a_linear_fusion_transposes(implementation):
@@ -249,7 +251,7 @@ def test_auto_leaves_plain_depthwise_images_to_xla():
         x, kernel = np.ones((2, *[6] * len(window), 8)), np.ones((*window, 8 // groups, 8))
         return jco.explain(partial(jco.conv, groups=groups, **options), x, kernel)[0].implementation
 
-    assert taken((3, 3)) == "xla"
+    assert taken((3, 3)) == taken((3, 3, 3)) == "xla"
     assert {taken((3,)), taken((3, 3), 4), taken((3, 3), strides=2)} == {"cudnn"}
 
 

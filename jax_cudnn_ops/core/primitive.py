@@ -274,7 +274,7 @@ def _jitted(primitive: Primitive, params: Params) -> Rule:
     return jax.jit(functools.partial(primitive.bind, **dict(params)))
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=256)  # An entry may hold a kernel's source.
 def _trace_route(op: Op, types: Any, options: Options, params: Params) -> Any:
     route = functools.partial(op.follow_route, Context(options), **dict(params))
     return jax.make_jaxpr(route)(*types)

@@ -62,8 +62,8 @@ class Convolution:
 
 
 def objection(is_depthwise: bool, strides: Shape, dilation: Shape) -> str | None:
-    if is_depthwise and strides == dilation == (1, 1):
-        return "XLA is faster on a 2-D depthwise convolution with no stride or dilation"
+    if is_depthwise and len(strides) > 1 and max(*strides, *dilation) == 1:
+        return "XLA is faster on a 2-D or 3-D depthwise convolution with no stride or dilation"
     return None
 
 
