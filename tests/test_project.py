@@ -1,4 +1,4 @@
-"""The docs' samples and the benchmark runner."""
+"""The manual and the benchmark runner."""
 
 import doctest
 import json
@@ -47,6 +47,16 @@ def test_docs_sample(sample):
 def test_the_manual_has_each_public_name_once():
     pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     assert sorted(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) == sorted(PUBLIC)
+
+
+def test_the_chart_shows_the_stored_results(tmp_path):
+    results = ROOT / "docs" / "speed.json"
+    run_script("benchmarks.chart", [str(results), "speed.svg"], tmp_path)
+    for folder in (tmp_path, ROOT / "docs"):
+        labels = set(re.findall(r">([^<>]+)</text>", (folder / "speed.svg").read_text()))
+        for case in json.loads(results.read_text())["cases"]:
+            ours, peer = (case["contenders"][n]["time_us"] for n in ("auto", case["baseline"]))
+            assert {case["name"], f"{peer / ours:#.3g}"} <= labels
 
 
 def test_benchmarks_write_a_table_and_json(tmp_path):
