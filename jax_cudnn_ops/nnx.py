@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.core.dtypes import FLOATS
-from jax_cudnn_ops.ops.recurrent_weights import Layer, LSTMState, RNNWeights, as_layers
+from jax_cudnn_ops.ops.recurrent_weights import Layer, LSTMState, RNNWeights, as_layers, with_biases
 
 __all__ = [
     "GRU",
@@ -280,7 +280,7 @@ class _Recurrent(nnx.Module):
         """Sets the parameters, from `weights` of their own shapes. A bias left out is zero."""
         given, own = (as_layers("load_weights", each) for each in (weights, self.weights))
         if own[0][0].b_ih is not None:
-            given = [tuple(map(_with_biases, layer)) for layer in given]
+            given = [tuple(map(with_biases, layer)) for layer in given]
         found, expected = (jax.tree.map(jnp.shape, each) for each in (given, own))
         if found != expected:
             raise ValueError(
@@ -365,12 +365,6 @@ class GRU(_Recurrent):
 
 def _value(parameter: nnx.Param | None) -> Array | None:
     return None if parameter is None else parameter[...]
-
-
-def _with_biases(weights: RNNWeights) -> RNNWeights:
-    zeros = jnp.zeros(jnp.shape(weights.w_hh)[:1])
-    b_ih, b_hh = (zeros if bias is None else bias for bias in (weights.b_ih, weights.b_hh))
-    return weights._replace(b_ih=b_ih, b_hh=b_hh)
 
 
 def _cast(arrays: Any, dtype: DTypeLike | None) -> Any:

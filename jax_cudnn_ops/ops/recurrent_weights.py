@@ -212,11 +212,17 @@ class Network:
     def complete(self, weights: RNNWeights) -> tuple[Array, ...]:
         """The fields in order, with zeros for a missing bias and identities for a skipped input."""
         rows, dtype = len(weights.w_hh), weights.w_hh.dtype
-        w_ih = weights.w_ih
-        if w_ih is None:
-            w_ih = jnp.tile(jnp.eye(self.hidden, dtype=dtype), (rows // self.hidden, 1))
-        biases = [jnp.zeros(rows, dtype) if b is None else b for b in (weights.b_ih, weights.b_hh)]
-        return tuple(w for w in (w_ih, weights.w_hh, *biases, weights.w_hr) if w is not None)
+        if weights.w_ih is None:
+            identity = jnp.eye(self.hidden, dtype=dtype)
+            weights = weights._replace(w_ih=jnp.tile(identity, (rows // self.hidden, 1)))
+        return tuple(w for w in with_biases(weights, dtype) if w is not None)
+
+
+def with_biases(weights: RNNWeights, dtype: DTypeLike | None = None) -> RNNWeights:
+    """A missing bias becomes zeros of `dtype`."""
+    zeros = jnp.zeros(jnp.shape(weights.w_hh)[:1], dtype)
+    b_ih, b_hh = (zeros if bias is None else bias for bias in (weights.b_ih, weights.b_hh))
+    return weights._replace(b_ih=b_ih, b_hh=b_hh)
 
 
 def _check_array(op: str, name: str, value: Any, shape: tuple[int, ...]) -> Array:
