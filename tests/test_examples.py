@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,8 +13,10 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from harness import ROOT, assert_close, normal, run_python, run_script
+from harness import ROOT, assert_close, lower_for_cuda, normal, run_python, run_script, steps
 from safetensors.numpy import load_file, save_file
+
+import jax_cudnn_ops as jco
 
 ON_CPU = dict(JAX_PLATFORMS="cpu")
 
@@ -102,7 +105,13 @@ def test_data_parallel_compiles_for_four_devices_without_gathering(tmp_path):
     ]
 
 
-def test_the_resnet_trains_as_on_flaxs_layers(routes, monkeypatch):
+@pytest.mark.parametrize(
+    ("setting", "norms_and_pool"),
+    [("auto", dict(norm=5, norm_backward=5, kernel=2)), ("native", dict(kernel=22))],
+    ids=["auto", "native"],
+)
+def test_the_resnet_trains_as_on_flaxs_layers(setting, norms_and_pool, routes, monkeypatch):
+    """In float32, only "native" takes the batch norm that "auto" takes in 16 bits."""
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
     from benchmarks.resnet_cases import FlaxResNet, ResNet
     from examples.resnet import ARCHITECTURES
@@ -114,8 +123,10 @@ def test_the_resnet_trains_as_on_flaxs_layers(routes, monkeypatch):
         gradients = nnx.grad(lambda model: (model(normal((2, 10, 10, 3))) ** 2).sum())(model)
         return jax.tree.leaves([gradients, nnx.state(model, nnx.BatchStat)])
 
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), jco.options(implementation=setting):
         assert_close(*(jax.jit(partial(step, network))() for network in (ResNet, FlaxResNet)), 1e-3)
+        calls = Counter(steps(lower_for_cuda(partial(step, ResNet))))
+    assert calls == dict(convolution=14, **norms_and_pool)
 
 
 def resnet_in_torch(torch, tensors, image):

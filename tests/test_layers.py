@@ -1,6 +1,7 @@
 """The Flax NNX and Equinox layers, against Flax's own and against the functions."""
 
 import inspect
+import re
 
 import equinox as eqx
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from harness import TOLERANCES, assert_close, lower_for_cuda, normal, run_python, targets
+from harness import TOLERANCES, assert_close, lower_for_cuda, normal, run_python, steps, targets
 from jax import lax
 
 import jax_cudnn_ops as jco
@@ -119,27 +120,34 @@ def test_constructors_are_flaxs(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "args", "options", "call"),
+    ("name", "shape", "args", "options", "call", "on_ops"),
     [
-        ("Conv", (8, 8, 3), {}, {}),
-        ("Conv", (8, 8, 3), dict(padding="REFLECT"), {}),
-        ("BatchNorm", (8,), {}, {}),
-        ("BatchNorm", (8,), dict(use_running_average=True), {}),
-        ("BatchNorm", (8,), {}, dict(mask=MASK)),
-        ("GroupNorm", (8, 2), {}, {}),
-        ("GroupNorm", (8, 2), {}, dict(mask=MASK)),
+        case("Conv", IMAGES, 8, 8, (3, 3), **BFLOAT16),
+        case("Conv", SIGNALS, 8, 8, 3, on_ops=False),
+        case("Conv", SIGNALS, 8, 8, 3, padding="REFLECT", on_ops=False),
+        case("BatchNorm", SIGNALS, 8),
+        case("BatchNorm", SIGNALS, 8, **BFLOAT16),
+        case("BatchNorm", SIGNALS, 8, use_running_average=True),
+        case("BatchNorm", SIGNALS, 8, call=dict(mask=MASK), on_ops=False),
+        case("GroupNorm", SIGNALS, 8, 2),
+        case("GroupNorm", SIGNALS, 8, 2, call=dict(mask=MASK), on_ops=False),
     ],
 )
-def test_the_fused_forms(name, args, options, call):
+def test_the_fused_forms(name, shape, args, options, call, on_ops):
     ours, flax = (build(library, name, *args, **options) for library in (jco.nnx, nnx))
-    x, after = (
-        normal(SIGNALS),
-        {} if name == "GroupNorm" else dict(residual=normal(SIGNALS, seed=1)),
-    )
+    x, residual = normal((2, *shape), options.get("dtype", "float32"))
+    after = dict(activation="relu") | ({} if name == "GroupNorm" else dict(residual=residual))
     expected = jax.nn.relu(flax(x, **call) + after.get("residual", 0))
-    assert_close(ours(x, activation="relu", **after, **call), expected, 4e-5)
-    if after:
-        with pytest.raises(ValueError, match=r"residual must have the .*shape.*\(4, 7, 8\)"):
+    assert_close(ours(x, **after, **call), expected, 4 * TOLERANCES[x.dtype.name])
+
+    def work(**keywords):
+        """Our calls, and the sums and relus left to XLA."""
+        text = lower_for_cuda(lambda layer, x: layer(x, **keywords, **call), ours, x)
+        return targets(text), re.findall(r"stablehlo\.(add|maximum|select)", text)
+
+    assert (work(**after) == work()) == on_ops
+    if "residual" in after:
+        with pytest.raises(ValueError, match=r"residual must have the .*shape.*\(4, .*, 8\)"):
             ours(x, residual=x[0], **call)
 
 
@@ -170,9 +178,13 @@ def test_checkpoints_and_modes(writer, reader, tmp_path):
         assert_close(y, apply(saved, x), 1e-4)
         assert np.allclose(y, in_training, atol=1e-3) == (mode == "train")
         assert_same_trees(nnx.state(restored), nnx.state(saved))
+        ours = restored if reader is jco.nnx else saved
+        assert len(targets(lower_for_cuda(lambda model: model(x), ours))) == len(ours.layers)
 
 
 def test_batch_norm_across_a_named_axis():
+    """No kernel does this, so it is the reference's."""
+
     def apply(library):
         layer = build(library, "BatchNorm", 8, axis_name="i")
         mapped = nnx.vmap(lambda f, x: f(x), in_axes=(None, 0), axis_name="i")
@@ -181,11 +193,13 @@ def test_batch_norm_across_a_named_axis():
     assert_same_trees(apply(jco.nnx), apply(nnx))
 
 
-def test_band_bias():
-    layer = build(jco.nnx, "BandBias", 7, axis=1, activation="relu", **BFLOAT16)
+@pytest.mark.parametrize(("axis", "calls"), [(1, 0), (2, 1)])
+def test_band_bias(axis, calls):
+    layer = build(jco.nnx, "BandBias", SIGNALS[axis], axis=axis, activation="relu", **BFLOAT16)
     x, bias = normal(SIGNALS), layer.bias[...]
     assert (layer(x).dtype, bias.dtype) == (jnp.bfloat16, jnp.float32)
-    assert_close(layer(x), np.maximum(x + bias[:, None], 0))
+    assert_close(layer(x), np.maximum(x + (bias[:, None] if axis == 1 else bias), 0))
+    assert len(targets(lower_for_cuda(lambda layer: layer(x), layer))) == calls
 
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])
@@ -211,6 +225,7 @@ def test_a_recurrent_layer_loads_a_flax_cell(name):
     layer = getattr(jco.nnx, name)(8, 6, rngs=nnx.Rngs(1))
     layer.load_weights([jco.convert.rnn_from_flax(cell)])
     assert_close(layer(x)[0], nnx.RNN(cell)(x), 4e-5)
+    assert steps(lower_for_cuda(lambda layer: layer(x), layer)) == ["kernel"]
 
 
 @pytest.mark.cpu
