@@ -1,6 +1,6 @@
-"""Mixed calls from eight threads on ever new shapes: right answers, and memory that stops growing.
+"""Mixed calls from eight threads on many shapes: right answers, and memory that stops growing.
 
-Each round compiles new shapes, calls them, and drops them. Prints one line of JSON for each.
+Each round compiles the next shapes, calls them, and drops them. Prints one line of JSON for each.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from benchmarks.measure import UNTUNED, Function, relative_error
 from jax_cudnn_ops.core import native
 
 THREADS, TOLERANCE = 8, 1e-3
+BATCHES, LENGTHS = range(2, 43), range(4, 57)  # Of coprime sizes, so that pairs seldom repeat.
 
 
 def ctc(x):
@@ -53,10 +54,10 @@ OPS = [
 ]
 
 
-def prepare(number: int) -> tuple[Function, list]:
+def prepare(number: int, on_xla: bool) -> tuple[Function, list]:
     """For the shape of that number: a call that checks itself, and two sets of its arguments."""
-    (implementation, f), shape = OPS[number % len(OPS)], (2 + number % 7, 4 + number // 7, 8)
-    inputs = np.random.default_rng(number).standard_normal((2, *shape), "f")
+    (implementation, f), *sizes = (each[number % len(each)] for each in (OPS, BATCHES, LENGTHS))
+    inputs = np.random.default_rng(number).standard_normal((2, *sizes, 8), "f")
     with jco.options(implementation="xla"), jax.default_device(jax.devices("cpu")[0]):
         expected = np.asarray(jax.jit(jax.vmap(f))(inputs))
 
@@ -64,7 +65,7 @@ def prepare(number: int) -> tuple[Function, list]:
         return jnp.maximum(worst, relative_error(f(x), expected))
 
     pairs = jax.device_put(list(zip(inputs, expected, strict=True)))
-    with jco.options(implementation=implementation):
+    with jco.options(implementation="xla" if on_xla else implementation):
         return jax.jit(check).lower(np.float32(0), *pairs[0]).compile(UNTUNED), pairs
 
 
@@ -90,17 +91,17 @@ def gpu_megabytes() -> int | None:
     return round(int(used) * 2**20 / 1e6) if used.isdigit() else None
 
 
-def run_round(numbers: range, calls: int, pool: ThreadPoolExecutor) -> dict:
+def run_round(numbers: range, args: argparse.Namespace, pool: ThreadPoolExecutor) -> dict:
     start = time.perf_counter()
-    prepared = list(pool.map(prepare, numbers))
-    work = partial(call_at_random, prepared, -(-calls // THREADS))
+    prepared = list(pool.map(lambda number: prepare(number % args.distinct, args.xla), numbers))
+    work = partial(call_at_random, prepared, -(-args.calls // THREADS))
     error = np.max(list(pool.map(work, range(numbers.start, numbers.start + THREADS))))
     plans = native.module().plans_alive()
     del prepared, work
     jax.clear_caches()
     gc.collect()
     return dict(
-        shapes=numbers.stop,
+        compiled=numbers.stop,
         error=float(error),
         plans=plans,
         plans_left=native.module().plans_alive(),
@@ -116,14 +117,16 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--shapes", type=int, default=20, help="in each round")
     parser.add_argument("--calls", type=int, default=10_000, help="in each round")
+    parser.add_argument("--distinct", type=int, default=200, help="shapes before they repeat")
+    parser.add_argument("--xla", action="store_true", help="run the references, to compare")
     args = parser.parse_args()
-    if min(args.rounds, args.shapes, args.calls) < 1:
-        parser.error("--rounds, --shapes and --calls must be positive")
+    if min(args.rounds, args.shapes, args.calls, args.distinct) < 1:
+        parser.error("--rounds, --shapes, --calls and --distinct must be positive")
     if native.attached_gpu() is None:
         parser.error("JAX has no NVIDIA GPU")
     with ThreadPoolExecutor(THREADS) as pool:
         for first in range(0, args.rounds * args.shapes, args.shapes):
-            figures = run_round(range(first, first + args.shapes), args.calls, pool)
+            figures = run_round(range(first, first + args.shapes), args, pool)
             print(json.dumps(figures), flush=True)
             if not figures["error"] <= TOLERANCE:
                 return 1
