@@ -134,6 +134,7 @@ def test_constructors_are_flaxs(name):
     ],
 )
 def test_the_fused_forms(name, shape, args, options, call, on_ops):
+    """`on_ops` is about the residual and the activation. Exact float32 `Conv` fuses neither."""
     ours, flax = (build(library, name, *args, **options) for library in (jco.nnx, nnx))
     x, residual = normal((2, *shape), options.get("dtype", "float32"))
     after = dict(activation="relu") | ({} if name == "GroupNorm" else dict(residual=residual))
@@ -147,7 +148,8 @@ def test_the_fused_forms(name, shape, args, options, call, on_ops):
 
     assert (work(**after) == work()) == on_ops
     if "residual" in after:
-        with pytest.raises(ValueError, match=r"residual must have the .*shape.*\(4, .*, 8\)"):
+        message = f"residual must have the .*shape.*{re.escape(str(shape))}"
+        with pytest.raises(ValueError, match=message):
             ours(x, residual=x[0], **call)
 
 
