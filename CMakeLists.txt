@@ -8,24 +8,25 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
-  xla_ffi/ctc.cc
-  xla_ffi/device.cc
-  xla_ffi/graph.cc
+  xla_ffi/cudnn/ctc.cc
+  xla_ffi/cudnn/graph.cc
+  xla_ffi/cudnn/layers.cc
+  xla_ffi/cudnn/rnn.cc
+  xla_ffi/cudnn/tensor.cc
+  xla_ffi/cudnn/trial.cc
+  xla_ffi/cudnn/tuning.cc
+  xla_ffi/device/device.cc
+  xla_ffi/device/libraries.cc
   xla_ffi/handler.cc
-  xla_ffi/kernel.cc
-  xla_ffi/layers.cc
-  xla_ffi/libraries.cc
   xla_ffi/module.cc
-  xla_ffi/plan.cc
-  xla_ffi/plan_cache.cc
-  xla_ffi/program.cc
-  xla_ffi/replay.cc
-  xla_ffi/rnn.cc
-  xla_ffi/tensor.cc
-  xla_ffi/trial.cc
-  xla_ffi/tuning.cc
-  xla_ffi/view.cc
+  xla_ffi/nvrtc/kernel.cc
+  xla_ffi/plan/plan.cc
+  xla_ffi/plan/plan_cache.cc
+  xla_ffi/plan/program.cc
+  xla_ffi/plan/replay.cc
+  xla_ffi/plan/view.cc
 )
+target_include_directories(_xla_ffi PRIVATE xla_ffi)
 
 # Adds a header folder of a build requirement. No CUDA toolkit is used, and nothing of CUDA is linked.
 function(include_from_package package folder)

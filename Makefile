@@ -9,7 +9,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 	| awk -F, 'NR == 1 && $$2 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 comma := ,
 EXTRAS = test,lint,docs$(if $(CUDA),$(comma)$(CUDA))
-NATIVE_SOURCES = $(wildcard xla_ffi/*)
+NATIVE_SOURCES = $(shell find xla_ffi -type f)
 BIN = $(VENV)/bin
 
 .PHONY: example test lint docs benchmarks dist install clean
@@ -24,7 +24,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) jax_cudnn_ops/kernels/*.cu* tests/*.h
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) $(shell find jax_cudnn_ops -name "*.cu*") tests/*.h
 
 docs: install
 	$(BIN)/mkdocs build --strict

@@ -23,7 +23,7 @@ import numpy as np
 
 import jax_cudnn_ops as jco
 from benchmarks.measure import UNTUNED, Function, relative_error
-from jax_cudnn_ops.core import native
+from jax_cudnn_ops.runtime import library as native
 
 THREADS, TOLERANCE = 8, 1e-3
 BATCHES, LENGTHS = range(2, 43), range(4, 57)  # Of coprime sizes, so that pairs seldom repeat.

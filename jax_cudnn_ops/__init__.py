@@ -6,22 +6,20 @@ import types as _types
 from jax_cudnn_ops import convert as convert
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.explanation import explain
-from jax_cudnn_ops.core.native import EXPORT_CHECKS
 from jax_cudnn_ops.core.settings import options
-from jax_cudnn_ops.ops.activations import activation, custom_activation
-from jax_cudnn_ops.ops.arithmetic import binary, gate_bias, square, weighted_sum
-from jax_cudnn_ops.ops.attention import (
+from jax_cudnn_ops.ops.attention.api import (
     AttentionWeights,
     dot_product_attention,
     multi_head_attention,
 )
 from jax_cudnn_ops.ops.band import band_bias, band_concat, band_mean, band_select, item_mean
-from jax_cudnn_ops.ops.convolution import conv, conv_transpose
-from jax_cudnn_ops.ops.ctc import ctc_loss, lengths_to_paddings
+from jax_cudnn_ops.ops.convolution.api import conv, conv_transpose
+from jax_cudnn_ops.ops.convolution.im2col import im2col
+from jax_cudnn_ops.ops.ctc.api import ctc_loss, lengths_to_paddings
 from jax_cudnn_ops.ops.dropout import dropout
-from jax_cudnn_ops.ops.layout import depth_to_space, space_to_depth, transform
-from jax_cudnn_ops.ops.local_norms import divisive_norm, local_response_norm
-from jax_cudnn_ops.ops.norms import (
+from jax_cudnn_ops.ops.layout.api import depth_to_space, space_to_depth, transform
+from jax_cudnn_ops.ops.local_norm.api import divisive_norm, local_response_norm
+from jax_cudnn_ops.ops.norm.api import (
     batch_norm,
     batch_norm_inference,
     group_norm,
@@ -29,14 +27,16 @@ from jax_cudnn_ops.ops.norms import (
     layer_norm,
     rms_norm,
 )
-from jax_cudnn_ops.ops.patches import im2col
-from jax_cudnn_ops.ops.pooling import avg_pool, max_pool
-from jax_cudnn_ops.ops.recurrent import gru, lstm, rnn
-from jax_cudnn_ops.ops.recurrent_weights import LSTMState, RNNWeights, init_rnn
-from jax_cudnn_ops.ops.reductions import arg_reduce, reduce
-from jax_cudnn_ops.ops.sampling import affine_grid, grid_sample
+from jax_cudnn_ops.ops.pointwise.activation import activation, custom_activation
+from jax_cudnn_ops.ops.pointwise.api import binary, gate_bias, square, weighted_sum
+from jax_cudnn_ops.ops.pooling.api import avg_pool, max_pool
+from jax_cudnn_ops.ops.recurrent.api import gru, lstm, rnn
+from jax_cudnn_ops.ops.recurrent.weights import LSTMState, RNNWeights, init_rnn
+from jax_cudnn_ops.ops.reduction.api import arg_reduce, reduce
+from jax_cudnn_ops.ops.sampling.api import affine_grid, grid_sample
 from jax_cudnn_ops.ops.softmax import log_softmax, softmax
 from jax_cudnn_ops.rewrite import accelerate
+from jax_cudnn_ops.runtime.library import EXPORT_CHECKS
 
 __all__ = [
     "EXPORT_CHECKS",

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import native
 from jax_cudnn_ops.core.settings import Implementation
+from jax_cudnn_ops.runtime import library as native
 
 _INSTALL = "Run `pip install '.[cuda13]'` in the project's folder, or '.[cuda12]' for CUDA 12."
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_ops.ops.recurrent_weights import GATES, Layer, Network, RNNWeights, as_layers
+from jax_cudnn_ops.ops.recurrent.weights import GATES, Layer, Network, RNNWeights, as_layers
 
 __all__ = ["rnn_from_equinox", "rnn_from_flax", "rnn_from_torch", "rnn_to_torch"]
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.ops.recurrent_weights import Layer, LSTMState
+from jax_cudnn_ops.ops.recurrent.weights import Layer, LSTMState
 
 __all__ = ["GRU", "LSTM"]
 

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.core.dtypes import FLOATS
-from jax_cudnn_ops.ops.recurrent_weights import Layer, LSTMState, RNNWeights, as_layers, with_biases
+from jax_cudnn_ops.ops.recurrent.weights import Layer, LSTMState, RNNWeights, as_layers, with_biases
 
 __all__ = [
     "GRU",

@@ -12,7 +12,7 @@ from harness import Row, normal, programs, value_and_pullback, wide
 from rows import BY_NAME
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import native
+from jax_cudnn_ops.runtime import library as native
 
 
 def attention_oracle(q, k, v):

@@ -10,7 +10,7 @@ from harness import REFERENCE
 from hypothesis import HealthCheck, settings
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import native
+from jax_cudnn_ops.runtime import library as native
 
 settings.register_profile(
     "seeded",

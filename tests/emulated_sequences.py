@@ -6,7 +6,7 @@ Each takes notes that last for one call, and returns what it writes, by the tens
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_ops.ops import ctc
+from jax_cudnn_ops.ops.ctc import api as ctc
 
 
 def _layer(cell, sizes, clip, x, weights, h, c=None):

@@ -15,7 +15,9 @@ import numpy as np
 import simulator
 from jax.interpreters import mlir
 
-from jax_cudnn_ops.core import custom_call, native, primitive
+from jax_cudnn_ops.core import primitive
+from jax_cudnn_ops.runtime import custom_call
+from jax_cudnn_ops.runtime import library as native
 
 # "emulate", or "compile" for real custom calls that XLA can partition but not run.
 mode = jax.make_user_context(None)

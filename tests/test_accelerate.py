@@ -205,7 +205,7 @@ def test_options_apply():
 
 
 def test_what_the_gpu_refuses_stays(monkeypatch):
-    monkeypatch.setattr("jax_cudnn_ops.core.native.refusal", lambda program: "no engine")
+    monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", lambda program: "no engine")
     assert replaced(block, X[:3, :5], W) == []
 
 

@@ -9,7 +9,7 @@ import pytest
 from harness import ROOT, TOLERANCES, assert_close, programs
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import native
+from jax_cudnn_ops.runtime import library as native
 
 each_target = pytest.mark.parametrize("target", native.TARGETS)
 

@@ -27,7 +27,7 @@ from layer_rows import conv, conv_transpose
 from rows import ACTIVATIONS
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import native
+from jax_cudnn_ops.runtime import library as native
 
 PIXELS = ("NHWC", "HWIO", "NHWC")
 

@@ -14,8 +14,9 @@ from harness import run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_cudnn_ops.core import native, program
-from jax_cudnn_ops.core.program import Step, View
+from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import program
+from jax_cudnn_ops.runtime.program import Step, View
 
 BUFFERS = [(np.dtype("float32"), 8), (np.dtype("uint8"), 0)]
 VALID = program.encode([Step("zero", [View.packed(0, (2, 4))])], BUFFERS, 1)

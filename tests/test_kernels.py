@@ -14,7 +14,7 @@ from rows import BY_NAME, NATIVE
 from test_values import check_row
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops import kernels
+from jax_cudnn_ops.runtime import kernel as kernels
 
 FAMILIES = ["lstm-ragged", "max_pool", "avg_pool", "group_norm", "grid_sample"]
 each_family = pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_every_kernel_compiles(architecture, dtype, native):
         stem = partial(jco.conv, strides=2), normal((1, 8, 8, 3), "e"), normal((7, 7, 3, 8), "e")
         texts.append(lower_for_cuda(*stem))
     found = [launch for text in texts for launch in launches(text)]
-    files = pathlib.Path(kernels.__file__).parent.glob("*.cu")
+    files = pathlib.Path(jco.__file__).parent.rglob("*.cu")
     assert {launch["name"] for launch in found} == {file.stem for file in files}
     for launch in found:
         assert "registers" in compile_with_nvrtc(launch["source"], architecture)
@@ -144,7 +144,7 @@ def test_a_gradient_never_reads_the_references_reserve(row, monkeypatch):
     def refusal(program):
         return "no room" if "_forward" in program else None
 
-    monkeypatch.setattr("jax_cudnn_ops.core.native.refusal", refusal)
+    monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", refusal)
     has_reserve = row.name.split("-")[0] not in ("avg_pool", "grid_sample")
     assert len(targets(training_step(row.call, *row.inputs()))) == (not has_reserve)
 

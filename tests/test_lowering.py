@@ -54,8 +54,8 @@ def test_float64_takes_the_legacy_routines():
     [("bfloat16", {}, 0), ("float32", {}, 2**25 + 256), ("float32", {"workspace_limit": 2**25}, 0)],
 )
 def test_workspace_is_capped(dtype, options, workspace, monkeypatch):
-    monkeypatch.setattr("jax_cudnn_ops.core.native.attached_gpu", lambda: jax.devices()[0])
-    monkeypatch.setattr("jax_cudnn_ops.core.native.refusal", lambda program: None)
+    monkeypatch.setattr("jax_cudnn_ops.runtime.library.attached_gpu", lambda: jax.devices()[0])
+    monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", lambda program: None)
     with jco.options(**options):
         text = lower_for_cuda(
             lambda x: jco.band_mean(x), jax.ShapeDtypeStruct((64, 56, 56, 256), dtype)
@@ -119,7 +119,7 @@ def test_cudnn_refuses_other_platforms():
 
 
 def test_auto_falls_back_where_cudnn_has_no_plan(monkeypatch):
-    monkeypatch.setattr("jax_cudnn_ops.core.native.refusal", lambda program: "no engine")
+    monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", lambda program: "no engine")
     x = jnp.ones((2, 3, 8))
     assert not targets(lower_for_cuda(lambda x: jco.band_mean(x), x))
     (decision,) = jco.explain(jco.band_mean, x)

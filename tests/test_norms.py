@@ -28,11 +28,11 @@ from jax.sharding import PartitionSpec as P
 from layer_rows import NORMS
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import reserve
+from jax_cudnn_ops.core import vjp as reserve
 from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.ops.activations import _KINDS as ACTIVATIONS
-from jax_cudnn_ops.ops.batch_norm_kernel import BatchNorm
-from jax_cudnn_ops.ops.norm_route import Norm
+from jax_cudnn_ops.ops.norm.cudnn import Norm
+from jax_cudnn_ops.ops.norm.native_batch import BatchNorm
+from jax_cudnn_ops.ops.pointwise.activation import _KINDS as ACTIVATIONS
 
 CENTRED = {
     "batch": (lambda x, *rest: jco.batch_norm(x, *rest, epsilon=1e-6)[0], (0, 1)),
@@ -336,7 +336,7 @@ def test_our_batch_norm_adds_the_cotangents_of_two_users(mapped, is_refused, rou
     shape = (2, 37, 16)
     inputs = [normal(shape, "float16"), normal((2, 16)[not mapped :]), normal(shape, "float16", 1)]
     if is_refused:
-        monkeypatch.setattr("jax_cudnn_ops.core.native.refusal", lambda text: "no room")
+        monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", lambda text: "no room")
     text = lower_for_cuda(partial(value_and_pullback, f), inputs, jax.eval_shape(f, *inputs))
     assert ("kHasAddend = true" in text) != is_refused
     check_against_the_reference(f, inputs, 2 * TOLERANCES["float16"])

@@ -23,7 +23,8 @@ from hypothesis import strategies as st
 from sequence_rows import run
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.ops import recurrent_kernel, recurrent_route
+from jax_cudnn_ops.ops.recurrent import cudnn as recurrent_route
+from jax_cudnn_ops.ops.recurrent import native as recurrent_kernel
 
 KINDS = ["lstm", "gru", "tanh", "relu"]
 

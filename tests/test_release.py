@@ -8,7 +8,7 @@ import pytest
 from harness import run_python
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import native
+from jax_cudnn_ops.runtime import library as native
 
 
 def test_the_package_is_marked_as_typed():

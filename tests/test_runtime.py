@@ -13,10 +13,11 @@ from harness import TOLERANCES, assert_close, normal, run_python, value_and_pull
 from rows import BY_NAME, join
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import native, program
-from jax_cudnn_ops.core.program import Step, View
 from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.graph import Graph
+from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import program
+from jax_cudnn_ops.runtime.graph import Graph
+from jax_cudnn_ops.runtime.program import Step, View
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cudnn")]
 

@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT, launches, lower_for_cuda
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import dispatch
+from jax_cudnn_ops.core import backend as dispatch
 
 pytestmark = pytest.mark.cpu
 

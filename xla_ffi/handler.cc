@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "program.h"
+#include "plan/program.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_cudnn_ops {

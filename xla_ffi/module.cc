@@ -4,9 +4,9 @@
 
 #include <optional>
 
+#include "cudnn/tuning.h"
 #include "handler.h"
-#include "program.h"
-#include "tuning.h"
+#include "plan/program.h"
 
 namespace nb = nanobind;
 

@@ -13,12 +13,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
-from jax_cudnn_ops.core import custom_call, sharding
-from jax_cudnn_ops.core.dispatch import unsupported
+from jax_cudnn_ops.core import sharding
+from jax_cudnn_ops.core.backend import unsupported
 from jax_cudnn_ops.core.dtypes import FLOATS
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.explanation import active_log
 from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.runtime import custom_call
 
 Rule = Callable[..., Any]
 Params = tuple[tuple[str, Any], ...]

@@ -9,14 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.dispatch import dispatch
+from jax_cudnn_ops.core.backend import dispatch
 from jax_cudnn_ops.core.dtypes import FLOAT64
 from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.ops import elementwise
-from jax_cudnn_ops.ops.activations import Activation
-from jax_cudnn_ops.ops.reductions import mean
-from jax_cudnn_ops.ops.shapes import with_size
-from jax_cudnn_ops.ops.splice import Piece, splice
+from jax_cudnn_ops.ops.common.shapes import with_size
+from jax_cudnn_ops.ops.layout.primitives import Piece, splice
+from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
+from jax_cudnn_ops.ops.pointwise.activation import Activation
+from jax_cudnn_ops.ops.reduction.api import mean
 
 
 def band_bias(

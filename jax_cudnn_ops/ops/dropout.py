@@ -9,14 +9,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.dispatch import dispatch
+from jax_cudnn_ops.core.backend import dispatch
 from jax_cudnn_ops.core.dtypes import accumulator
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.primitive import Context, Op
 from jax_cudnn_ops.core.settings import Implementation, Options
 from jax_cudnn_ops.core.sharding import keep_sharded
-from jax_cudnn_ops.graph import where
-from jax_cudnn_ops.ops import elementwise, legacy
+from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
+from jax_cudnn_ops.runtime import legacy
+from jax_cudnn_ops.runtime.graph import where
 
 
 def dropout(

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments, reserve, sharding
-from jax_cudnn_ops.core.dispatch import dispatch
+from jax_cudnn_ops.core import arguments, sharding
+from jax_cudnn_ops.core import vjp as reserve
+from jax_cudnn_ops.core.backend import dispatch
 from jax_cudnn_ops.core.dtypes import accumulator
 from jax_cudnn_ops.core.primitive import Context
-from jax_cudnn_ops.core.reserve import Arrays, Saved
 from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.ops import legacy
-from jax_cudnn_ops.ops.shapes import type_of
+from jax_cudnn_ops.core.vjp import Arrays, Saved
+from jax_cudnn_ops.ops.common.shapes import type_of
+from jax_cudnn_ops.runtime import legacy
 
 Axes = int | Sequence[int] | None
 

@@ -12,7 +12,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jax_cudnn_ops.core import settings, sharding
 from jax_cudnn_ops.core.explanation import Decision, Log, active_log
-from jax_cudnn_ops.rewrite import convolutions, pools
+from jax_cudnn_ops.rewrite.rules import convolution as convolutions
+from jax_cudnn_ops.rewrite.rules import pooling as pools
 
 _RULES = {**convolutions.RULES, **pools.RULES}
 # Other primitives hold code that may call no op, such as a kernel or a reduction's combiner.

@@ -1,0 +1,1 @@
+"""Convolutions, and `im2col`."""

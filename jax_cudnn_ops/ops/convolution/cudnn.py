@@ -1,0 +1,172 @@
+"""A convolution or one of its gradients, on the graph API."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core.dtypes import FLOAT32, accumulator
+from jax_cudnn_ops.core.primitive import Context
+from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.core.sharding import MAX_BATCH, check_size, map_groups
+from jax_cudnn_ops.ops.common import windows
+from jax_cudnn_ops.ops.convolution import stem
+from jax_cudnn_ops.ops.pointwise.activation import Activation
+from jax_cudnn_ops.runtime import custom_call
+from jax_cudnn_ops.runtime.graph import Graph
+from jax_cudnn_ops.runtime.program import View
+
+ROLES = ("x", "w", "y")
+
+# These lose digits, or carry a NaN beyond its window.
+_INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
+_WRONG_3D_DATA_GRADIENT = 23  # An engine that PyTorch blocks for its wrong results.
+_WORTH_TUNING = 2**16  # Elements. Below it, any plan takes about as long as its launch.
+_SCRATCH, _SPLIT_SUMS = 2**22, 2**26  # Bytes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    window: windows.Window
+    groups: int
+    precision: lax.Precision
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self.window.shape))  # Keeps printed jaxprs short.
+
+    def shape_of(self, wanted: str, known: Mapping[str, Any]) -> Shape:
+        match wanted:
+            case "x":
+                return known["y"].shape[0], *self.window.sizes, known["w"].shape[-2] * self.groups
+            case "w":
+                return *self.window.shape, known["x"].shape[-1] // self.groups, known["y"].shape[-1]
+        return known["x"].shape[0], *self.window.output_sizes, known["w"].shape[-1]
+
+    def uses_tensor_cores(self, dtype: np.dtype) -> bool:
+        return dtype.itemsize == 2 or (dtype == FLOAT32 and self.precision != lax.Precision.HIGHEST)
+
+    def is_aligned(self, kernel: Any) -> bool:
+        """Whether the tensor cores take the arrays as they are. Those engines also fuse."""
+        has_whole_tiles = kernel.shape[-2] % 8 == kernel.shape[-1] % 8 == 0
+        return has_whole_tiles and self.groups == 1 and self.uses_tensor_cores(kernel.dtype)
+
+    def is_stem(self, kernel: Any) -> bool:
+        """Whether it becomes an aligned one, but for the data gradient."""
+        return self.groups == 1 and stem.is_stem(self.window, kernel)
+
+
+def objection(is_depthwise: bool, strides: Shape, dilation: Shape) -> str | None:
+    if is_depthwise and len(strides) > 1 and max(*strides, *dilation) == 1:
+        return "XLA is faster on a 2-D or 3-D depthwise convolution with no stride or dilation"
+    return None
+
+
+def by_role(wanted: str, operands: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip((role for role in ROLES if role != wanted), operands, strict=True))
+
+
+def solve(
+    context: Context,
+    *operands: Array,
+    conv: Convolution,
+    wanted: str,
+    function: Activation | None = None,
+) -> Array:
+    """With a `function`, further operands are added to `y` before it."""
+    known = by_role(wanted, operands[:2])
+    shapes = {role: x.shape for role, x in known.items()} | {wanted: conv.shape_of(wanted, known)}
+    _, padding = conv.window.for_cudnn()
+    is_stem = wanted != "x" and conv.is_stem(ShapeDtypeStruct(shapes["w"], operands[0].dtype))
+    x_shape = stem.unfolded_shape(shapes["x"], conv.window) if is_stem else shapes["x"]
+
+    def kernel(first: Array, second: Array, *addends: Array) -> Array:
+        part = by_role(wanted, [first, second])
+        if "w" in part:
+            part["w"] = part["w"][0]
+        if not is_stem:
+            return _call(context.options, conv, wanted, part, addends, function)
+        part["x"] = stem.unfold_image(part["x"], conv.window)
+        if wanted == "y":
+            part["w"] = stem.unfold_kernel(part["w"])
+        unfolded = dataclasses.replace(conv, window=stem.unfold_window(conv.window))
+        found = _call(context.options, unfolded, wanted, part, addends, function)
+        return found if wanted == "y" else stem.fold_kernel(found, shapes["w"])
+
+    parts = map_groups(
+        kernel,
+        [*(x[None] if role == "w" else x for role, x in known.items()), *operands[2:]],
+        shards=context.shards(shapes["x"][0]),
+        elements=max(map(math.prod, (windows.padded_shape(x_shape, padding), shapes["y"]))),
+        most_rows=MAX_BATCH,
+    )
+    if wanted == "w":
+        return parts.sum(0, accumulator(parts.dtype)).astype(parts.dtype)
+    return parts.reshape(shapes[wanted])
+
+
+def _call(
+    options: Options,
+    conv: Convolution,
+    wanted: str,
+    known: dict[str, Array],
+    addends: Sequence[Array],
+    function: Activation | None,
+) -> Array:
+    geometry, padding = conv.window.for_cudnn()
+    del geometry["window"]
+    shape, dtype = conv.shape_of(wanted, known), next(iter(known.values())).dtype
+    if wanted == "x":
+        shape = windows.padded_shape(shape, padding)
+    else:
+        known = known | {"x": windows.pad(known["x"], padding)}
+
+    # Tensor cores want channels last, and the other kernels first.
+    channels_first = not conv.uses_tensor_cores(dtype)
+    orders = {role: _order(role, len(shape), channels_first) for role in ROLES}
+    inputs = [*(x.transpose(orders[role]) for role, x in known.items()), *addends]
+    result = ShapeDtypeStruct([shape[axis] for axis in orders[wanted]], dtype)
+    tensors: list[Any] = [*inputs, result]
+    check_size(*tensors)
+    *views, output = (
+        View.image(i, x.shape, channels_first=channels_first) for i, x in enumerate(tensors)
+    )
+
+    graph = Graph(*views)
+    value = graph.add("convolution", graph.inputs[:2], wanted=wanted, **geometry)
+    if function is not None:
+        value = function.on_graph(functools.reduce(operator.add, graph.inputs[2:], value))
+    step = graph.step(
+        [value],
+        [output],
+        options,
+        tune=max(x.size for x in tensors) >= _WORTH_TUNING and not options.deterministic,
+        exclude=[*_INEXACT, "TENSOR_CORE"] if channels_first else _INEXACT,
+        avoid=[_WRONG_3D_DATA_GRADIENT] if (wanted, len(shape)) == ("x", 5) else [],
+    )
+    kernel = known["w"] if "w" in known else ShapeDtypeStruct(shape, dtype)
+    room = _room(conv, wanted, kernel, [*views[:2], output])
+    workspace_bytes = custom_call.optional_workspace(options, room)
+    found = custom_call.run([step], inputs, result, workspace_bytes=workspace_bytes)
+    found = found.transpose(np.argsort(orders[wanted]))
+    return windows.unpad(found, padding) if wanted == "x" else found
+
+
+def _room(conv: Convolution, wanted: str, kernel: Any, views: Sequence[View]) -> int:
+    """Bytes for a plan to pad or transpose every tensor. An aligned one needs far less."""
+    elements = sum(math.prod(v.dims) // v.dims[1] * (v.dims[1] + 7) for v in views)
+    copies = _SCRATCH + elements * kernel.dtype.itemsize
+    if not conv.is_aligned(kernel):
+        return copies
+    return min(copies, _SPLIT_SUMS if wanted == "w" else _SCRATCH + 8 * kernel.size)
+
+
+def _order(role: str, rank: int, channels_first: bool) -> list[int]:
+    """cuDNN's order of the axes. It takes a kernel as one image for each output channel."""
+    first, *spatial, channels = [rank - 1, *range(rank - 1)] if role == "w" else range(rank)
+    return [first, channels, *spatial] if channels_first else [first, *spatial, channels]

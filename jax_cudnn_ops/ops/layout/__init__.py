@@ -1,0 +1,1 @@
+"""Transposition, padding and copies."""

@@ -1,0 +1,1 @@
+"""Local response and divisive norm."""

@@ -1,0 +1,150 @@
+"""A sum of products of arrays: one primitive, closed under JVP and transposition.
+
+Biases, weighted sums, squares and scalings are all of this form, and so are their derivatives.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_cudnn_ops.core.dtypes import FLOATS, accumulator
+from jax_cudnn_ops.core.primitive import Context, Op, is_linear
+from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.ops.common.shapes import with_rank
+from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
+from jax_cudnn_ops.ops.reduction.primitives import broadcast_as, sum_as
+from jax_cudnn_ops.runtime import legacy
+from jax_cudnn_ops.runtime.graph import Value
+
+T = TypeVar("T")
+Terms = tuple[tuple[int, ...], ...]
+"""For each term, its factors as indices of operands."""
+
+_TERMS_PER_GRAPH = 8  # cuDNN limits the nodes and tensors of a graph.
+
+
+def polynomial(terms: Sequence[Sequence[Array]], dtype: np.dtype, options: Options) -> Array:
+    """The sum of each term's product, broadcasting. It is rounded to `dtype` once, at the end."""
+    operands, indices = _index(terms)
+    if indices == ((0,),) and operands[0].dtype == dtype:
+        return operands[0].astype(dtype)
+    rank = max(x.ndim for x in operands)
+    operands = [with_rank(as_operand(x, dtype), rank) for x in operands]
+    return _polynomial(*operands, terms=indices, dtype=dtype, options=options)
+
+
+def as_operand(x: Array, dtype: np.dtype) -> Array:
+    """Converts what cuDNN could not read into a result of `dtype`. Floats of any width it can."""
+    if x.dtype in FLOATS and dtype in FLOATS and not x.weak_type:
+        return x
+    return x.astype(accumulator(dtype) if x.weak_type else dtype)
+
+
+def _index(terms: Sequence[Sequence[Array]]) -> tuple[list[Array], Terms]:
+    """Lists each array once, so that a square reads its operand once."""
+    operands = {id(x): x for term in terms for x in term}
+    position = {key: index for index, key in enumerate(operands)}
+    return list(operands.values()), tuple(tuple(position[id(x)] for x in term) for term in terms)
+
+
+def _evaluate(
+    terms: Terms, values: Sequence[T], add: Callable[[T, T], T], multiply: Callable[[T, T], T]
+) -> T:
+    products = (functools.reduce(multiply, (values[i] for i in term)) for term in terms)
+    return functools.reduce(add, products)
+
+
+def _reference(*operands: Array, terms: Terms, dtype: np.dtype) -> Array:
+    wide = max([accumulator(dtype), *(x.dtype for x in operands)], key=lambda t: t.itemsize)
+    values = [x.astype(wide) for x in operands]
+    return _evaluate(terms, values, operator.add, operator.mul).astype(dtype)
+
+
+def _route(context: Context, *operands: Array, terms: Terms, dtype: np.dtype) -> Array:
+    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+    wide = accumulator(dtype)
+
+    def arrange(factors: list[Array]) -> list[Array]:
+        """cuDNN broadcasts only a second input, so a term without a full factor is left to XLA."""
+        factors.sort(key=lambda x: x.shape != shape)
+        if factors[0].shape == shape or len(factors) == 1:
+            return factors
+        return [functools.reduce(operator.mul, (x.astype(wide) for x in factors))]
+
+    products = [[operands[i] for i in term] for term in terms]
+    products.sort(key=lambda factors: all(x.shape != shape for x in factors))
+    if all(x.shape != shape for x in products[0]):
+        products[0][0] = jnp.broadcast_to(products[0][0], shape)
+    products = [arrange(factors) for factors in products]
+
+    while len(products) > _TERMS_PER_GRAPH:
+        head, tail = products[:_TERMS_PER_GRAPH], products[_TERMS_PER_GRAPH:]
+        products = [[_run(context, head, wide)], *tail]
+    return _run(context, products, dtype)
+
+
+def _run(context: Context, products: Sequence[Sequence[Array]], dtype: np.dtype) -> Array:
+    operands, terms = _index(products)
+
+    def on_graph(*values: Value) -> Value:
+        return _evaluate(terms, values, operator.add, operator.mul)
+
+    def on_legacy(*arrays: Array) -> Array:
+        add, multiply = (functools.partial(legacy.op_tensor, mode) for mode in ("add", "mul"))
+        return _evaluate(terms, arrays, add, multiply)
+
+    return elementwise.run(context, elementwise.Formula(on_graph, on_legacy), operands, dtype)
+
+
+_polynomial = Op("polynomial", _reference, _route)
+_polynomial.def_batch(_polynomial, broadcasts=True)
+
+
+@_polynomial.def_jvp
+def _product_rule(
+    result: Array,
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    *,
+    terms: Terms,
+    dtype: np.dtype,
+    options: Options,
+) -> Array:
+    derivative = [
+        [tangent, *(operands[i] for i in term[:position] + term[position + 1 :])]
+        for term in terms
+        for position, index in enumerate(term)
+        if (tangent := tangents[index]) is not None
+    ]
+    return broadcast_as(polynomial(derivative, dtype, options), jax.typeof(result), options)
+
+
+@_polynomial.def_transpose
+def _transpose(
+    cotangent: Array,
+    operands: Sequence[Any],
+    index: int,
+    *,
+    terms: Terms,
+    dtype: np.dtype,
+    options: Options,
+) -> Array:
+    if any(sum(is_linear(operands[i]) for i in term) > 1 for term in terms):
+        raise ValueError(
+            "Only a linear function has a transpose, and this one multiplies its inputs."
+        )
+    target = operands[index]
+    products = [
+        [cotangent, *(operands[i] for i in term if i != index)] for term in terms if index in term
+    ]
+    if target.shape == cotangent.shape and target.dtype in FLOATS and dtype in FLOATS:
+        dtype = target.dtype
+    elif sum(map(len, products)) > 1:
+        dtype = accumulator(dtype)  # Products on their way into a sum must not round or overflow.
+    return sum_as(polynomial(products, dtype, options), target, options)

@@ -1,0 +1,1 @@
+"""LSTM, GRU and plain recurrent networks."""

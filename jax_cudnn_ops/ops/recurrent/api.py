@@ -1,0 +1,296 @@
+"""LSTM, GRU and plain recurrent networks: the public functions, and their arguments."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from jax_cudnn_ops.core import arguments, sharding
+from jax_cudnn_ops.core.backend import Kernel, dispatch
+from jax_cudnn_ops.core.dtypes import FLOAT32
+from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.ops.recurrent import native as recurrent_kernel
+from jax_cudnn_ops.ops.recurrent.reference import Cell, State
+from jax_cudnn_ops.ops.recurrent.stack import Stack
+from jax_cudnn_ops.ops.recurrent.weights import Layer, LSTMState, Network
+from jax_cudnn_ops.runtime import library as native
+
+_NO_RESETS = "cuDNN cannot reset a state within a sequence"
+_UNROLL = 8
+
+
+def lstm(
+    x: ArrayLike,
+    weights: Sequence[Layer],
+    state: LSTMState | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    time_major: bool = False,
+    dropout_rate: float = 0.0,
+    key: Array | None = None,
+    cell_clip: float | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, LSTMState]:
+    """Runs a stack of LSTM layers, as `torch.nn.LSTM` does.
+
+    Args:
+        x: `(B, T, F)`, or `(T, F)` without a batch.
+        weights: for each layer an `RNNWeights`, or a `(forward, backward)` pair. See `init_rnn`.
+        state: the initial state, by default zero. Without a batch it has no `B` axis either.
+        lengths: `(B,)` integers, clamped to `[0, T]`. Past its length a row's input is ignored and
+            its output is zero. A row of length 0 returns its initial state.
+        resets: `(B, T)` booleans, for one direction only. The state is zeroed before those steps.
+        time_major: whether `x`, `resets` and the output have `T` before `B`.
+        dropout_rate: for the input of every layer but the first.
+        key: the random key for dropout.
+        cell_clip: keeps `c`, the initial one too, within this distance of zero.
+        precision: `"highest"` keeps float32 products out of TF32.
+
+    Returns:
+        The last layer's outputs, `(B, T, directions * output)`, and the final `LSTMState`.
+
+    Examples:
+        >>> weights = jco.init_rnn(jax.random.key(0), "lstm", 8, 16, bidirectional=True)
+        >>> y, state = jco.lstm(jnp.ones((2, 5, 8)), weights, lengths=[5, 3])
+        >>> y.shape, state.h.shape
+        ((2, 5, 32), (2, 2, 16))
+    """
+    if state is not None and not isinstance(state, LSTMState):
+        raise TypeError(
+            f"lstm: state must be an LSTMState, got {type(state).__name__}. Flax puts c first and "
+            "PyTorch h, so name them: LSTMState(h=..., c=...)."
+        )
+    clip = None if cell_clip is None else arguments.number("lstm", "cell_clip", cell_clip)
+    if clip is not None and not clip > 0:
+        raise ValueError(
+            f"lstm: cell_clip must be positive, got {clip}. Pass None for no clipping."
+        )
+    cell = Cell("lstm", arguments.precision("lstm", precision), None if clip == math.inf else clip)
+    y, last = _run(
+        "lstm",
+        cell,
+        x,
+        weights,
+        state,
+        lengths,
+        resets,
+        time_major,
+        dropout_rate,
+        key,
+        implementation,
+    )
+    return y, LSTMState(*last)
+
+
+def gru(
+    x: ArrayLike,
+    weights: Sequence[Layer],
+    state: ArrayLike | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    time_major: bool = False,
+    dropout_rate: float = 0.0,
+    key: Array | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """Runs a stack of GRU layers, as `torch.nn.GRU` does: the reset gate scales `W h + b_hn`.
+
+    The arguments are those of `lstm`, but the state is the array `h` alone.
+
+    Examples:
+        >>> y, h = jco.gru(jnp.ones((5, 8)), jco.init_rnn(jax.random.key(0), "gru", 8, 16))
+        >>> y.shape, h.shape
+        ((5, 16), (1, 16))
+    """
+    cell, start = (
+        Cell("gru", arguments.precision("gru", precision)),
+        None if state is None else [state],
+    )
+    y, (h,) = _run(
+        "gru",
+        cell,
+        x,
+        weights,
+        start,
+        lengths,
+        resets,
+        time_major,
+        dropout_rate,
+        key,
+        implementation,
+    )
+    return y, h
+
+
+def rnn(
+    x: ArrayLike,
+    weights: Sequence[Layer],
+    state: ArrayLike | None = None,
+    *,
+    activation: str = "tanh",
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    time_major: bool = False,
+    dropout_rate: float = 0.0,
+    key: Array | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """Runs a stack of plain recurrent layers, as `torch.nn.RNN` does.
+
+    `activation` is `"tanh"` or `"relu"`. The other arguments and the results are those of `gru`.
+
+    Examples:
+        >>> weights = jco.init_rnn(jax.random.key(0), "rnn", 8, 16, num_layers=3)
+        >>> y, h = jco.rnn(jnp.ones((2, 5, 8)), weights, activation="relu")
+        >>> y.shape, h.shape
+        ((2, 5, 16), (3, 2, 16))
+    """
+    kind = arguments.choice("rnn", "activation", activation, ("tanh", "relu"))
+    cell, start = (
+        Cell(kind, arguments.precision("rnn", precision)),
+        None if state is None else [state],
+    )
+    y, (h,) = _run(
+        "rnn",
+        cell,
+        x,
+        weights,
+        start,
+        lengths,
+        resets,
+        time_major,
+        dropout_rate,
+        key,
+        implementation,
+    )
+    return y, h
+
+
+def _run(
+    op: str,
+    cell: Cell,
+    x: Any,
+    weights: Any,
+    state: Any,
+    lengths: Any,
+    resets: Any,
+    time_major: bool,
+    dropout_rate: Any,
+    key: Any,
+    implementation: str | None,
+) -> tuple[Array, State]:
+    x = arguments.real(op, "x", x)
+    if x.ndim not in (2, 3):
+        raise ValueError(
+            f"{op}: x must have shape (batch, steps, features) or (steps, features), "
+            f"got {x.shape}. Reshape it, or use jax.vmap for more batch axes."
+        )
+    batch_axis = None if x.ndim == 2 else int(bool(time_major))
+    batch = () if batch_axis is None else (x.shape[batch_axis],)
+    network = Network.parse(op, op, weights, x.shape[-1])
+    state = None if state is None else _check_state(op, state, network, batch)
+    lengths = None if lengths is None else _check_lengths(op, lengths, batch)
+    resets = None if resets is None else _check_resets(op, resets, x, network)
+    rate, key = _check_dropout(op, dropout_rate, key)
+    dtype = arguments.inexact_dtype(jnp.result_type(*jax.tree.leaves((x, network.layers, state))))
+    unroll = 1
+
+    def objection() -> str | None:
+        nonlocal unroll
+        reason = _NO_RESETS if resets is not None else _slower_than_a_scan(cell, network, dtype)
+        if reason and native.attached_gpu() is not None:
+            unroll = _UNROLL
+        return reason
+
+    def kernel_limit() -> str | None:
+        is_projected = network.layers[0][0].w_hr is not None
+        return recurrent_kernel.limit(cell, network.hidden, dtype, is_projected=is_projected)
+
+    def compute(options: Options, *, is_native: bool = False) -> tuple[Array, State]:
+        limit = kernel_limit() if is_native else None if resets is None else _NO_RESETS
+        if limit and options.implementation != "xla":
+            raise UnsupportedError(limit)
+        sizes = (network.output, network.hidden) if op == "lstm" else (network.hidden,)
+        stack = Stack(cell, sizes, batch_axis, rate, unroll, options, is_native)
+        layers = [list(map(network.complete, layer)) for layer in network.layers]
+        operands = (
+            *jax.tree.map(lambda array: array.astype(dtype), (x, layers, state)),
+            lengths,
+            resets,
+            key,
+        )
+        result_axes = (batch_axis or 0, (1,) * len(sizes))
+        return sharding.keep_batch_sharded(stack, operands, (x, batch_axis), result_axes)
+
+    kernel = Kernel(
+        functools.partial(compute, is_native=True),
+        lambda: kernel_limit() or recurrent_kernel.objection(cell, network.hidden, dtype),
+    )
+    return dispatch(op, compute, [x, network.layers[0][0].w_hh], implementation, objection, kernel)
+
+
+def _slower_than_a_scan(cell: Cell, network: Network, dtype: Any) -> str | None:
+    if dtype == FLOAT32 and cell.gates > 1 and 128 < network.hidden <= 512:
+        return "in float32 at this size an unrolled scan is faster"
+    return None
+
+
+def _check_state(op: str, state: Any, network: Network, batch: tuple[int, ...]) -> State:
+    names = ["state.h", "state.c"] if op == "lstm" else ["state"]
+    arrays = tuple(arguments.real(op, *pair) for pair in zip(names, state, strict=True))
+    for name, array, size in zip(names, arrays, (network.output, network.hidden), strict=False):
+        shape = (len(network.layers) * network.directions, *batch, size)
+        if array.shape != shape:
+            raise ValueError(
+                f"{op}: {name} must have shape {shape}, got {array.shape}. "
+                "Its first axis is layers * directions, even for one layer."
+            )
+    return arrays
+
+
+def _check_lengths(op: str, value: Any, batch: tuple[int, ...]) -> Array:
+    lengths = arguments.integers(op, "lengths", value)
+    if lengths.shape != batch:
+        raise ValueError(
+            f"{op}: lengths must have shape {batch}, got {lengths.shape}. "
+            "Pass one for each row, and check time_major."
+        )
+    return lengths
+
+
+def _check_resets(op: str, value: Any, x: Array, network: Network) -> Array:
+    resets = arguments.array(op, "resets", value)
+    if resets.shape != x.shape[:-1]:
+        raise ValueError(
+            f"{op}: resets must have shape {x.shape[:-1]} to match x {x.shape}, "
+            f"got {resets.shape}. Pass one flag for each step of each row."
+        )
+    if network.directions == 2:
+        raise ValueError(
+            f"{op}: resets must go with one direction, got bidirectional weights. "
+            "Split the sequences, and pass lengths."
+        )
+    return resets != 0
+
+
+def _check_dropout(op: str, value: Any, key: Any) -> tuple[float, Array | None]:
+    """Returns the rate, and the key if there is dropout."""
+    rate = arguments.bounded(op, "dropout_rate", value, most=1)
+    if rate and key is None:
+        raise ValueError(
+            f"{op}: dropout_rate must come with a key, got {rate} and none. "
+            "Pass key=jax.random.key(...), or dropout_rate=0.0 for inference."
+        )
+    return rate, arguments.key(op, key) if rate else None

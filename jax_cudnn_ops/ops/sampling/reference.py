@@ -1,0 +1,103 @@
+"""The reference for `grid_sample`: a weighted sum of the pixels around each point."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_ops.core import vjp as reserve
+from jax_cudnn_ops.core.dtypes import accumulator
+
+MODES = ("bilinear", "nearest", "bicubic")
+PADDING_MODES = ("zeros", "border", "reflection")
+
+_SHARPNESS = -0.75  # Of the cubic kernel, as in PyTorch.
+
+Tap = tuple[Array, Array]
+"""A pixel's index along one axis, which is -1 outside the image, and its weight."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler(reserve.Routine):
+    """Takes the images and the grid, both floats."""
+
+    mode: str
+    padding_mode: str
+    align_corners: bool
+    channels_first: bool
+
+    operand_axes = (0, 0)
+
+    @property
+    def band(self) -> int:
+        return 1 if self.channels_first else 3
+
+    def reference(self, *operands: Array) -> list[Array]:
+        dtype = jnp.result_type(*operands)
+        x, grid = (a.astype(accumulator(dtype)) for a in operands)
+        y = _sample(
+            jnp.moveaxis(x, self.band, 3), grid, self.mode, self.padding_mode, self.align_corners
+        )
+        return [jnp.moveaxis(y, 3, self.band).astype(dtype)]
+
+
+def _sample(x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool) -> Array:
+    """`x` is `(N, H, W, C)`. A point that is not finite gives NaN, unless a border catches it."""
+    along_y = _taps(grid[..., 1], x.shape[1], mode, padding_mode, align_corners)
+    along_x = _taps(grid[..., 0], x.shape[2], mode, padding_mode, align_corners)
+    # One gather for all taps, so that the gradient is one scatter.
+    taps = [(i, j, a * b) for (i, a), (j, b) in itertools.product(along_y, along_x)]
+    rows, columns, weights = (jnp.stack(part, -1) for part in zip(*taps, strict=True))
+    return jnp.sum(jax.vmap(_pick)(x, rows, columns) * weights[..., None], -2)
+
+
+def pixels(points: Array, size: Any, align_corners: bool) -> Array:
+    """Where points lie along an axis, with the pixels' centres at whole numbers."""
+    return (points + 1) / 2 * (size - 1) if align_corners else ((points + 1) * size - 1) / 2
+
+
+def _pick(image: Array, rows: Array, columns: Array) -> Array:
+    return image.at[rows, columns].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _taps(points: Array, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[Tap]:
+    def confine(place: Array) -> Array:
+        if padding_mode == "reflection":
+            place = _reflect(place, size, align_corners)
+        if padding_mode == "zeros":
+            return place
+        return jnp.where(place <= 0, 0, jnp.where(place >= size - 1, size - 1, place))
+
+    def tap(place: Array, weight: Array) -> Tap:
+        is_inside = (place >= 0) & (place <= size - 1)
+        return jnp.where(is_inside, place, -1).astype(jnp.int32), weight
+
+    place = pixels(points, size, align_corners)
+    if mode == "bicubic":
+        start = jnp.floor(place)
+        return [tap(confine(start + i), _cubic(place - start, i)) for i in (-1, 0, 1, 2)]
+    place = confine(place)
+    if mode == "nearest":
+        return [
+            tap(jnp.round(place), jnp.where(jnp.isfinite(place), 1, jnp.nan).astype(place.dtype))
+        ]
+    start = jnp.floor(place)
+    return [tap(start, 1 - (place - start)), tap(start + 1, place - start)]
+
+
+def _reflect(place: Array, size: int, align_corners: bool) -> Array:
+    low, span = (0.0, size - 1) if align_corners else (-0.5, size)
+    if isinstance(span, int) and span == 0:
+        return 0 * place
+    phase = jnp.abs(place - low) % (2 * span)
+    return low + jnp.where(phase < span, phase, 2 * span - phase)
+
+
+def _cubic(fraction: Array, offset: int) -> Array:
+    a, d = _SHARPNESS, fraction - offset if offset <= 0 else offset - fraction
+    if offset in (0, 1):
+        return ((a + 2) * d - (a + 3)) * d * d + 1
+    return ((a * d - 5 * a) * d + 8 * a) * d - 4 * a

@@ -1,0 +1,84 @@
+#include "cudnn/trial.h"
+
+#include <cstring>
+
+namespace jax_cudnn_ops {
+namespace {
+
+struct EventDeleter {
+  void operator()(CUevent event) const {
+    Warn(JCO_DRIVER_SYMBOL(cuEventDestroy)(event), "cuEventDestroy");
+  }
+};
+using Event = std::unique_ptr<std::remove_pointer_t<CUevent>, EventDeleter>;
+
+Event Record(CUstream stream) {
+  CUevent event;
+  JCO_DRIVER(cuEventCreate, &event, CU_EVENT_DEFAULT);
+  Event owner(event);
+  JCO_DRIVER(cuEventRecord, event, stream);
+  return owner;
+}
+
+}  // namespace
+
+Trial::Memory::Memory(size_t bytes, CUstream stream) : words_(bytes / 4 + 1), stream_(stream) {
+  if (JCO_DRIVER_SYMBOL(cuMemAllocAsync)(&address_, 4 * words_, stream) != CUDA_SUCCESS) {
+    throw Unsupported("there is no free GPU memory in which to try the plan");
+  }
+}
+
+Trial::Memory::~Memory() {
+  Warn(JCO_DRIVER_SYMBOL(cuMemFreeAsync)(address_, stream_), "cuMemFreeAsync");
+  Warn(JCO_DRIVER_SYMBOL(cuStreamSynchronize)(stream_), "cuStreamSynchronize");
+}
+
+void Trial::Memory::Fill(uint32_t bits) const {
+  JCO_DRIVER(cuMemsetD32Async, address_, bits, words_, stream_);
+}
+
+Trial::Trial(const PlanRequest& request)
+    : workspace_(request.workspace_bytes, request.stream),
+      launch_{request.handle, request.stream, {}, workspace_.data(), request.workspace_bytes} {
+  for (const View& view : request.tensors) {
+    const Memory& memory = tensors_.emplace_back(view.Span() * view.type.bytes, request.stream);
+    launch_.tensors.push_back(memory.data());
+  }
+  JCO_CUDNN(cudnnSetStream, request.handle, request.stream);
+}
+
+void Trial::Fill(uint32_t bits) const {
+  for (const Memory& tensor : tensors_) tensor.Fill(bits);
+}
+
+float Trial::Milliseconds(int calls, const std::function<void()>& enqueue) const {
+  const Event start = Record(launch_.stream);
+  for (int call = 0; call < calls; ++call) enqueue();
+  const Event end = Record(launch_.stream);
+  JCO_DRIVER(cuEventSynchronize, end.get());
+  float total;
+  JCO_DRIVER(cuEventElapsedTime, &total, start.get(), end.get());
+  return total / calls;
+}
+
+void RequireExactProducts(const Plan& plan, const PlanRequest& request) {
+  for (const View& view : request.tensors) {
+    Require(view.type.cudnn == CUDNN_DATA_FLOAT, "an exact product is in float32");
+  }
+  const Trial trial(request);
+  const auto first_result = [&](float input) {
+    uint32_t bits;
+    std::memcpy(&bits, &input, sizeof(bits));
+    trial.Fill(bits);
+    plan.Run(trial.launch());
+    float value;
+    const auto result = reinterpret_cast<CUdeviceptr>(trial.launch().tensors.back());
+    JCO_DRIVER(cuMemcpyDtoHAsync, &value, result, sizeof(value), request.stream);
+    JCO_DRIVER(cuStreamSynchronize, request.stream);
+    return value;
+  };
+  // TF32 cannot tell these inputs apart.
+  if (first_result(1) == first_result(1 + 0x1p-12f)) throw Unsupported("the plan uses TF32");
+}
+
+}  // namespace jax_cudnn_ops

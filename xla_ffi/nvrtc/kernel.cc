@@ -1,0 +1,124 @@
+// A CUDA kernel of our own, compiled from source by the NVRTC that JAX ships.
+#include <algorithm>
+
+#include "plan/plan.h"
+
+namespace jax_cudnn_ops {
+namespace {
+
+struct SourceDeleter {
+  void operator()(nvrtcProgram source) const {
+    Warn(JCO_NVRTC_SYMBOL(nvrtcDestroyProgram)(&source), "nvrtcDestroyProgram");
+  }
+};
+
+struct ModuleDeleter {
+  void operator()(CUmodule module) const {
+    Warn(JCO_DRIVER_SYMBOL(cuModuleUnload)(module), "cuModuleUnload");
+  }
+};
+
+std::string Compile(const std::string& name, const std::string& text) {
+  nvrtcProgram program;
+  JCO_NVRTC(nvrtcCreateProgram, &program, text.c_str(), name.c_str(), 0, nullptr, nullptr);
+  const std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, SourceDeleter> owner(program);
+  const std::string target = "--gpu-architecture=sm_" + std::to_string(ComputeCapability());
+  const char* const options[] = {target.c_str(), "--device-as-default-execution-space"};
+  size_t size;
+  if (JCO_NVRTC_SYMBOL(nvrtcCompileProgram)(program, std::size(options), options) !=
+      NVRTC_SUCCESS) {
+    JCO_NVRTC(nvrtcGetProgramLogSize, program, &size);
+    std::string log(size, '\0');
+    JCO_NVRTC(nvrtcGetProgramLog, program, log.data());
+    throw Unsupported(std::string("NVRTC did not compile the kernel: ") + log.c_str());
+  }
+  JCO_NVRTC(nvrtcGetCUBINSize, program, &size);
+  std::string binary(size, '\0');
+  JCO_NVRTC(nvrtcGetCUBIN, program, binary.data());
+  return binary;
+}
+
+// As `Tensor` in kernels/common.cuh.
+struct Argument {
+  void* first;
+  int64_t group_stride;
+};
+
+// The source defines `kernel`, whose arguments are the tensors. One launch takes all groups.
+class KernelPlan : public Plan {
+ public:
+  explicit KernelPlan(const PlanRequest& request)
+      : blocks_(Integer(request.parameters.at("blocks"), 1, (int64_t{1} << 31) - 1)),
+        threads_(Integer(request.parameters.at("threads"), 1, 1024)),
+        cluster_(Integer(request.parameters.at("cluster"), 1, 16)) {
+    AllowFields(request.parameters, {"name", "source", "blocks", "threads", "cluster"});
+    Require(blocks_ % cluster_ == 0, "the blocks make whole clusters");
+    for (const View& tensor : request.tensors) element_bytes_.push_back(tensor.type.bytes);
+    CUmodule module;
+    binary_ = Compile(request.parameters.at("name").get<std::string>(),
+                      request.parameters.at("source").get<std::string>());
+    JCO_DRIVER(cuModuleLoadData, &module, binary_.data());
+    module_.reset(module);
+    JCO_DRIVER(cuModuleGetFunction, &function_, module, "kernel");
+    if (cluster_ > 1) RequireRoomForACluster();
+  }
+
+  void Run(const Launch& launch) const override {
+    RunGroups(launch, {1, std::vector<int64_t>(launch.tensors.size())});
+  }
+
+  void RunGroups(Launch launch, const Groups& groups) const override {
+    constexpr int64_t kMostAtOnce = 65'535;
+    std::vector<Argument> arguments(launch.tensors.size());
+    std::vector<void*> addresses;
+    for (Argument& argument : arguments) addresses.push_back(&argument);
+    for (int64_t first = 0; first < groups.count; first += kMostAtOnce) {
+      for (size_t i = 0; i < arguments.size(); ++i) {
+        const int64_t stride = groups.byte_strides[i];
+        arguments[i] = {static_cast<char*>(launch.tensors[i]) + first * stride,
+                        stride / element_bytes_[i]};
+      }
+      CUlaunchAttribute attribute;
+      const CUlaunchConfig config =
+          Configure(std::min(groups.count - first, kMostAtOnce), launch.stream, attribute);
+      JCO_DRIVER(cuLaunchKernelEx, &config, function_, addresses.data(), nullptr);
+    }
+  }
+
+ private:
+  // The result points to `attribute`.
+  CUlaunchConfig Configure(unsigned groups, CUstream stream, CUlaunchAttribute& attribute) const {
+    attribute = {};
+    attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attribute.value.clusterDim = {cluster_, 1, 1};
+    return {blocks_, groups, 1, threads_, 1, 1, 0, stream, &attribute, cluster_ > 1};
+  }
+
+  void RequireRoomForACluster() const {
+    JCO_DRIVER(cuFuncSetAttribute, function_, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+               1);
+    CUlaunchAttribute attribute;
+    const CUlaunchConfig config = Configure(1, nullptr, attribute);
+    int clusters = 0;
+    const CUresult status =
+        JCO_DRIVER_SYMBOL(cuOccupancyMaxActiveClusters)(&clusters, function_, &config);
+    if (status != CUDA_ERROR_INVALID_CLUSTER_SIZE) Check(status, "cuOccupancyMaxActiveClusters");
+    if (clusters == 0) {
+      throw Unsupported("this GPU runs no cluster of " + std::to_string(cluster_) + " blocks");
+    }
+  }
+
+  unsigned blocks_, threads_, cluster_;
+  std::vector<int64_t> element_bytes_;
+  std::string binary_;  // Outlives the module, since debugging tools may read it late.
+  std::unique_ptr<std::remove_pointer_t<CUmodule>, ModuleDeleter> module_;
+  CUfunction function_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> PlanKernel(const PlanRequest& request) {
+  return std::make_unique<KernelPlan>(request);
+}
+
+}  // namespace jax_cudnn_ops

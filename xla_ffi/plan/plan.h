@@ -1,0 +1,54 @@
+// A routine or a kernel made ready for one set of tensors on one GPU.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "device/device.h"
+#include "plan/json.h"
+#include "plan/view.h"
+
+namespace jax_cudnn_ops {
+
+struct Launch {
+  cudnnHandle_t handle;
+  CUstream stream;
+  std::vector<void*> tensors;
+  void* workspace;
+  size_t workspace_bytes;
+};
+
+struct Groups {
+  int64_t count;
+  std::vector<int64_t> byte_strides;  // From each tensor of a group to the same of the next.
+};
+
+class Plan {
+ public:
+  virtual ~Plan() = default;
+  // Enqueues the work. It may be captured, so it must not allocate or synchronise.
+  virtual void Run(const Launch& launch) const = 0;
+  // The same for several groups, of which `first` is the first. By default they take turns.
+  virtual void RunGroups(Launch first, const Groups& groups) const;
+};
+
+struct PlanRequest {
+  const Json& parameters;
+  const Views& tensors;
+  size_t workspace_bytes;
+  cudnnHandle_t handle;
+  CUstream stream;
+
+  // Throws unless the call has this much workspace.
+  void NeedWorkspace(size_t bytes) const;
+};
+
+using Planner = std::unique_ptr<Plan>(const PlanRequest&);
+
+Planner PlanCtc, PlanGraph, PlanKernel, PlanRnn;
+Planner PlanActivation, PlanCarry, PlanOpTensor, PlanReduce, PlanTransform, PlanZero;
+Planner PlanDivisiveNorm, PlanGrid, PlanLrn, PlanPool, PlanSampler, PlanSoftmax;
+
+Planner* FindPlanner(const Json& routine);
+
+}  // namespace jax_cudnn_ops
