@@ -24,7 +24,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) $(shell find jax_cudnn_ops -name "*.cu*") tests/*.h
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) $(shell find jax_cudnn_ops -name "*.cu*") tests/support/*.h
 
 docs: install
 	$(BIN)/mkdocs build --strict

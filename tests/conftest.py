@@ -3,11 +3,11 @@ import os
 import pathlib
 import zlib
 
-import emulator
 import jax
 import pytest
-from harness import REFERENCE
 from hypothesis import HealthCheck, settings
+from support import emulator
+from support.harness import REFERENCE
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.runtime import library as native

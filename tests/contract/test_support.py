@@ -1,0 +1,174 @@
+"""Keeps the tables of docs/support.md true."""
+
+import inspect
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support.harness import ROOT, launches, lower_for_cuda
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.core import backend as dispatch
+
+pytestmark = pytest.mark.cpu
+
+PAGE = ROOT / "docs" / "support.md"
+
+
+def read_table(section):
+    return {
+        op: [cell.strip() for cell in line.split("|")[2:-1]]
+        for line in section.splitlines()
+        if line.startswith("| `")
+        for op in re.findall(r"`(\w+)`", line.split("|")[1])
+    }
+
+
+KERNELS, TABLE = map(read_table, PAGE.read_text().split("## ")[1:])
+SHAPE = (2, 8, 8, 16)
+
+
+def ones(x, *shape):
+    return jnp.ones(shape, x.dtype)
+
+
+def weights(x, cell, **sizes):
+    return jco.init_rnn(jax.random.key(0), cell, 16, 8, dtype=x.dtype, **sizes)
+
+
+def ctc(x, length=2):
+    labels = jnp.ones((8, length), int)
+    return jco.ctc_loss(x[0], 0 * x[0, ..., 0], labels, 0 * labels)
+
+
+def backward(f):
+    def gradient(x):
+        with jco.options(deterministic=True):
+            return jax.grad(lambda x: f(x).sum())(x)
+
+    return gradient
+
+
+# Each op on one array. Those that are missing take it alone.
+CALLS = {
+    "band_bias": lambda x: jco.band_bias(x, ones(x, 16)),
+    "gate_bias": lambda x: jco.gate_bias(x, x[:, :1, :1]),
+    "weighted_sum": lambda x: jco.weighted_sum([x, -x]),
+    "binary": lambda x: jco.binary(x, -x, "mul"),
+    "activation": partial(jco.activation, kind="relu"),
+    "reduce": partial(jco.reduce, op="sum", axis=(1, 2)),
+    "arg_reduce": partial(jco.arg_reduce, op="max", axis=1),
+    "band_concat": lambda x: jco.band_concat([x, x]),
+    "band_select": partial(jco.band_select, start=0, stop=8),
+    "transform": partial(jco.transform, scale=2.0),
+    "space_to_depth": partial(jco.space_to_depth, block=2),
+    "depth_to_space": partial(jco.depth_to_space, block=2),
+    "ctc_loss": ctc,
+    **{
+        op: lambda x, op=op: getattr(jco, op)(x[0], weights(x, op)) for op in ("lstm", "gru", "rnn")
+    },
+    "conv": lambda x: jco.conv(x, ones(x, 3, 3, 16, 16)),
+    "conv_transpose": lambda x: jco.conv_transpose(x, ones(x, 3, 3, 16, 16)),
+    **{
+        op: partial(getattr(jco, op), window_shape=(2, 2))
+        for op in ("im2col", "max_pool", "avg_pool")
+    },
+    "batch_norm_inference": lambda x: jco.batch_norm_inference(x, ones(x, 16), ones(x, 16)),
+    "group_norm": partial(jco.group_norm, num_groups=2),
+    "local_response_norm": partial(jco.local_response_norm, size=3),
+    "divisive_norm": partial(jco.divisive_norm, size=3),
+    "dropout": partial(jco.dropout, jax.random.key(0), rate=0.5),
+    "affine_grid": lambda x: jco.affine_grid(x[:, 0, :2, :3], (4, 4)),
+    "dot_product_attention": lambda x: jco.dot_product_attention(x, x, x),
+    "multi_head_attention": lambda x: jco.multi_head_attention(
+        *[x[:, :, 0]] * 3,
+        jco.AttentionWeights(*[ones(x, x.shape[3], 2, x.shape[3])] * 3, ones(x, 2, x.shape[3], 4)),
+    ),
+    "grid_sample": lambda x, **options: jco.grid_sample(x[..., :4], x[..., :2], **options),
+}
+# For each limit, a call that passes it, given the op's own.
+PAST = {
+    "no float64": lambda f, x: f(x.astype("float64")),
+    "no float32": lambda f, x: f(x),
+    "head sizes to 256": lambda f, x: f(jnp.tile(x, 17).astype("bfloat16")),
+    "one query and one key": lambda f, x: backward(f)(x[:, :1].astype("bfloat16")),
+    "no projection": lambda f, x: jco.lstm(x[0], weights(x, "lstm", proj_size=4)),
+    "do not fit on the chip": lambda f, x: jco.gru(
+        x[0], [jco.RNNWeights(ones(x, 3072, 16), ones(x, 3072, 1024))]
+    ),
+    "epsilon as a constant": lambda f, x: f(x, epsilon=x.max()),
+    "do not cross an axis_name": lambda f, x: jax.vmap(partial(f, axis_name="i"), axis_name="i")(x),
+    "too wide": lambda f, x: f(jnp.tile(x, 256)),
+    "no float64 gelu": lambda f, x: f(x.astype("float64"), kind="gelu"),
+    "no float64 softplus": lambda f, x: f(x.astype("float64"), kind="softplus"),
+    "up to 2047 labels": lambda f, x: f(x, 2048),
+    "cannot reset a state": lambda f, x: jco.gru(x[0], weights(x, "gru"), resets=x[0, ..., 0]),
+    "projects only to a smaller size": lambda f, x: jco.lstm(x[0], weights(x, "lstm", proj_size=9)),
+    "under 2^31 elements": lambda f, x: f(jnp.broadcast_to(x[0, 0, 0], (1, 2**14, 2**13, 16))),
+    "no window that lies wholly in padding": lambda f, x: f(x, padding=2),
+    "sizes to 16, beta from 0.01 and k from 1e-5": lambda f, x: f(x, size=17),
+    "alpha, beta and k as constants": lambda f, x: f(x, alpha=x.max()),
+    "rate as a constant": lambda f, x: f(x, rate=x.max()),
+    "not deterministic": lambda f, x: backward(f)(x),
+    'only with "bilinear" and "zeros"': lambda f, x: f(x, padding_mode="border"),
+}
+
+
+def call(op):
+    return CALLS.get(op, getattr(jco, op))
+
+
+def test_every_op_has_a_row():
+    functions = (getattr(jco, name) for name in jco.__all__ if name.islower())
+    ops = {f.__name__ for f in functions if "implementation" in inspect.signature(f).parameters}
+    assert set(TABLE) == ops - {"options", "custom_activation"} | {"multi_head_attention"}
+
+
+@pytest.mark.parametrize("op", TABLE)
+def test_dtypes(op, dtype, monkeypatch):
+    choose = dispatch._choose
+    monkeypatch.setattr(dispatch, "_choose", lambda *given: choose(*given[:-1], kernel=None))
+    routine, taken, limits = TABLE[op]
+    x = jax.ShapeDtypeStruct(SHAPE, dtype)
+    (decision,) = jco.explain(call(op), x)
+    is_listed = ("half" if dtype.itemsize == 2 else dtype.name) in taken
+    assert decision.implementation == ("cudnn" if is_listed else "xla")
+    if f"no {dtype}" not in limits.split("; "):
+        with jco.options(implementation="cudnn"):
+            text = lower_for_cuda(call(op), x)
+        assert (f"\\22{routine}\\22" if dtype == "bfloat16" else "@jax_cudnn_ops_cudnn") in text
+
+
+@pytest.mark.parametrize("op", TABLE)
+def test_kernels(op, dtype):
+    x = jax.ShapeDtypeStruct(SHAPE, dtype)
+    (decision,) = jco.explain(call(op), x)
+    is_taken = op in KERNELS and (op != "batch_norm" or dtype.itemsize == 2)
+    assert (decision.implementation == "native") == is_taken
+    if is_taken:
+        names = [launch["name"] for launch in launches(lower_for_cuda(lambda x: call(op)(x), x))]
+        passes = ["forward_sums", "forward"] if op == "batch_norm" else ["forward"]
+        assert names == [f"{KERNELS[op][0]}_{name}" for name in passes]
+
+
+@pytest.mark.parametrize(
+    ("implementation", "op", "limit"),
+    [
+        (implementation, op, limit)
+        for implementation, table in [("cudnn", TABLE), ("native", KERNELS)]
+        for op, (*_, limits) in table.items()
+        for limit in filter(None, limits.split("; "))
+    ],
+)
+def test_limits(implementation, op, limit):
+    f, x = partial(PAST[limit], call(op)), jax.ShapeDtypeStruct(SHAPE, "float32")
+    with jax.enable_x64():
+        assert "stablehlo" in lower_for_cuda(f, x), '"auto" carries on'
+        with (
+            jco.options(implementation=implementation),
+            pytest.raises(jco.UnsupportedError) as caught,
+        ):
+            lower_for_cuda(f, x)
+    assert limit in str(caught.value)

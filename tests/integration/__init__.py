@@ -1,0 +1,1 @@
+"""The library with other frameworks, its examples, its manual and its package."""

@@ -1,0 +1,1 @@
+"""What is particular to each family of ops."""

@@ -1,0 +1,169 @@
+"""The spatial transformer against PyTorch, at the image's edges, and at cuDNN's limits."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from support.harness import (
+    assert_close,
+    check_against_the_reference,
+    launches,
+    lower_for_cuda,
+    normal,
+    on_both_routes,
+    value_and_pullback,
+    with_native,
+)
+
+import jax_cudnn_ops as jco
+
+SQUARE = np.array([[1, 2], [3, 4]], "f")[None, :, :, None]
+
+
+def points(*pairs):
+    return np.array([[pairs]], "f")
+
+
+@with_native
+def test_corners(implementation):
+    assert jco.grid_sample(SQUARE, points((-1, -1)), align_corners=True).item() == 1
+    assert jco.grid_sample(SQUARE, points((-1, -1))).item() == 0.25
+
+
+@pytest.mark.parametrize("size", [8, 256])
+@with_native
+def test_a_pixels_centre_takes_the_slope_after_it(size, implementation):
+    """As in PyTorch. A spatial transformer starts there."""
+    x, grid = normal((1, 1, size, 1)), jco.affine_grid(np.eye(2, 3)[None], (1, size))
+    grid = np.round(np.asarray(grid) * size) / size  # Exactly the centres.
+    _, (_, dgrid) = value_and_pullback(jco.grid_sample, [x, grid], np.ones(x.shape))
+    assert_close(dgrid[0, 0, :, 0], np.diff(x.ravel(), append=0) * size / 2, 2e-4)
+
+
+@with_native
+def test_over_1024_channels(implementation):
+    x = normal((1, 2, 2, 1025))
+    y, (dx, dgrid) = value_and_pullback(
+        jco.grid_sample, [x, points((0, 0))], np.ones((1, 1, 1, 1025))
+    )
+    assert_close([y, dx], [x.mean((1, 2), keepdims=True), np.full(x.shape, 0.25)])
+    assert_close(dgrid.ravel(), [np.diff(x, axis=axis).sum() / 2 for axis in (2, 1)], 1e-4)
+
+
+@with_native
+def test_wild_points(implementation):
+    grid = points((1e30, 0), (0, -3e9), (np.nan, 0), (0, np.inf), (0, 0))
+    y, (_, dgrid) = value_and_pullback(jco.grid_sample, [SQUARE, grid], np.ones((1, 1, 5, 1)))
+    assert_close(y.ravel(), [0, 0, np.nan, np.nan, 2.5])
+    assert_close(dgrid[0, 0, np.array([0, 1, 4])], [[0, 0], [0, 0], [1, 2]])
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("size", [(1, 3), (2, 1)])
+@on_both_routes
+def test_axes_of_one_pixel(size, align_corners, implementation):
+    def f(x, theta):
+        grid = jco.affine_grid(theta, size, align_corners)
+        return jco.grid_sample(x, grid, align_corners=align_corners)
+
+    check_against_the_reference(f, [normal((2, *size, 2)), normal((2, 2, 3)) / 2])
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:Since version 1.3.0")
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_every_mode_is_pytorchs(mode, padding_mode, align_corners, torch):
+    functional, options = torch.nn.functional, (mode, padding_mode, align_corners)
+
+    def ours(x, theta, size):
+        grid = jco.affine_grid(theta, size, align_corners)
+        return jco.grid_sample(x, grid, *options, channels_first=True)
+
+    for size in [(4, 5), (1, 3)]:
+        x, theta, dy = (
+            normal((3, 2, *size)),
+            normal((3, 2, 3), seed=1),
+            normal((3, 2, *size), seed=2),
+        )
+        tensors = [torch.tensor(a, requires_grad=True) for a in (x, theta)]
+        grid = functional.affine_grid(tensors[1], x.shape, align_corners)
+        y = functional.grid_sample(tensors[0], grid, *options)
+        expected = [y.detach(), *torch.autograd.grad(y, tensors, torch.from_numpy(dy))]
+        actual = jax.jit(partial(value_and_pullback, partial(ours, size=size)))([x, theta], dy)
+        assert_close(jax.tree.leaves(actual), [a.numpy() for a in expected], 1e-4)
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_every_mode_on_our_kernel(mode, padding_mode, align_corners, native):
+    f = partial(jco.grid_sample, mode=mode, padding_mode=padding_mode, align_corners=align_corners)
+    x = normal((2, 1 if align_corners and mode == "bicubic" else 4, 5, 3))
+    grid = 2 * normal((2, 5, 7, 2), seed=1)
+    check_against_the_reference(f, [x, grid], 4e-5)
+    grid[0, 0, :4] = [(np.nan, 0), (0.1, np.inf), (-np.inf, 0.1), (0.1, np.nan)]
+    assert_close(f(x, grid), f(x, grid, implementation="xla"), 4e-5)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtypes"),
+    [
+        (1, ("float32", "float32")),
+        (6, ("bfloat16", "bfloat16")),
+        (24, ("float16", "float16")),
+        (64, ("bfloat16", "float32")),
+        (132, ("float32", "bfloat16")),
+    ],
+)
+def test_channels_and_dtypes_on_our_kernel(channels, dtypes, native):
+    inputs = [normal((2, 5, 6, channels), dtypes[0]), normal((2, 3, 7, 2), dtypes[1], seed=1) / 2]
+    check_against_the_reference(
+        jco.grid_sample, [a.astype(t) for a, t in zip(inputs, dtypes, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_one_gradient_alone(index, native):
+    inputs = normal((2, 5, 6, 4)), normal((2, 3, 7, 2), seed=1) / 2
+
+    def gradient(implementation):
+        f = partial(jco.grid_sample, implementation=implementation)
+        return jax.jit(jax.grad(lambda *inputs: (f(*inputs) ** 2).sum(), index))(*inputs)
+
+    assert_close(gradient("native"), gradient("xla"))
+
+
+def test_deterministic_keeps_the_images_gradient_off_atomics():
+    def step(x):
+        return value_and_pullback(jco.grid_sample, [x, points((0, 0))], np.ones((1, 1, 1, 1)))
+
+    def names(f, x):
+        return [launch["name"] for launch in launches(lower_for_cuda(f, x))]
+
+    with jco.options(deterministic=True):
+        assert names(step, SQUARE) == ["sample_forward"]
+        of_grid = jax.grad(lambda grid: jco.grid_sample(SQUARE, grid).sum())
+        assert names(of_grid, points((0, 0))) == ["sample_forward", "sample_backward"]
+        for name in ("cudnn", "native"):
+            with (
+                jco.options(implementation=name),
+                pytest.raises(jco.UnsupportedError, match="determ"),
+            ):
+                lower_for_cuda(step, SQUARE)
+
+
+@pytest.mark.parametrize(
+    ("batch", "size"),
+    [
+        (65_536, (1, 2)),
+        pytest.param(1, (70_000, 2), marks=pytest.mark.gpu),
+        pytest.param(1, (2, 70_000), marks=pytest.mark.gpu),
+    ],
+)
+def test_long_axes(batch, size, cudnn):
+    check_against_the_reference(partial(jco.affine_grid, size=size), [normal((batch, 2, 3))], 2e-3)
+    inputs = [normal((batch, 2, 2, 1)), normal((batch, *size, 2))]
+    check_against_the_reference(partial(jco.grid_sample, align_corners=True), inputs, 2e-3)

@@ -1,0 +1,1 @@
+"""The compiled module, our kernels, and what reaches the GPU."""

@@ -1,0 +1,179 @@
+"""What holds for all our own kernels. Each op's own tests are in its file."""
+
+import ctypes
+import functools
+import importlib.metadata
+import pathlib
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from contract.test_values import check_row
+from support.harness import (
+    assert_close,
+    launches,
+    lower_for_cuda,
+    normal,
+    targets,
+    value_and_pullback,
+)
+from support.rows import BY_NAME, NATIVE
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.runtime import kernel as kernels
+
+FAMILIES = ["lstm-ragged", "max_pool", "avg_pool", "group_norm", "grid_sample"]
+each_family = pytest.mark.parametrize(
+    "row", [BY_NAME[f"{name}-native"] for name in FAMILIES], ids=str
+)
+
+
+def training_step(f, *inputs):
+    return lower_for_cuda(partial(value_and_pullback, f), inputs, jax.eval_shape(f, *inputs))
+
+
+def layer(size, dtype):
+    weights = jax.eval_shape(lambda: jco.init_rnn(jax.random.key(0), "lstm", 8, size, dtype=dtype))
+    return lambda x, w: jco.lstm(x, w)[0], jax.ShapeDtypeStruct((32, 4, 8), dtype), weights
+
+
+@functools.cache
+def nvrtc():
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("NVRTC is not installed")
+    paths = {
+        file.name.split(".")[0]: str(file.locate()) for file in files if ".alt" not in file.name
+    }
+    ctypes.CDLL(paths["libnvrtc-builtins"])
+    return ctypes.CDLL(paths["libnvrtc"])
+
+
+def compile_with_nvrtc(source, architecture):
+    """Returns the assembler's report."""
+    library, program, size = nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
+    flags = f"-arch=sm_{architecture} -default-device --ptxas-options=-v".encode().split()
+    assert not library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, 0, 0)
+    failed = library.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*flags))
+    assert not library.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    assert not library.nvrtcGetProgramLog(program, log)
+    assert not library.nvrtcDestroyProgram(ctypes.byref(program))
+    assert not failed, log.value.decode()
+    return log.value.decode()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [
+        *(
+            (sm, dtype)
+            for sm in (80, 90)
+            for dtype in ("bfloat16", "float16", "float32", "float64")
+        ),
+        (75, "bfloat16"),
+    ],
+    indirect=["dtype"],
+)
+def test_every_kernel_compiles(architecture, dtype, native):
+    rows = [BY_NAME[f"{name}-native"] for name in [*FAMILIES, "gru", "batch_norm-residual-relu"]]
+    texts = [training_step(row.call, *row.inputs(dtype)) for row in rows]
+    texts.append(training_step(*layer(32, dtype)))  # At default precision.
+    with jco.options(implementation="cudnn"):
+        texts.append(
+            lower_for_cuda(BY_NAME["ctc_loss-blank_0"].call, *BY_NAME["ctc_loss-blank_0"].inputs())
+        )
+        stem = partial(jco.conv, strides=2), normal((1, 8, 8, 3), "e"), normal((7, 7, 3, 8), "e")
+        texts.append(lower_for_cuda(*stem))
+    found = [launch for text in texts for launch in launches(text)]
+    files = pathlib.Path(jco.__file__).parent.rglob("*.cu")
+    assert {launch["name"] for launch in found} == {file.stem for file in files}
+    for launch in found:
+        assert "registers" in compile_with_nvrtc(launch["source"], architecture)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("architecture", "size", "dtype", "cluster"),
+    [(80, 128, "bfloat16", 1), (90, 256, "float32", 8), (90, 512, "bfloat16", 16)],
+)
+def test_recurrent_weights_stay_in_registers(architecture, size, dtype, cluster, native):
+    forward, backward = launches(training_step(*layer(size, dtype)))
+    for launch in (forward, backward):
+        assert launch["cluster"] == cluster
+        assert " 0 bytes stack frame" in compile_with_nvrtc(launch["source"], architecture)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("capability", "taken"),
+    [
+        (None, ["native", "cudnn"]),
+        (7.5, ["cudnn", "cudnn"]),
+        (8.0, ["native", "cudnn"]),
+        (9.0, ["native", "native"]),
+    ],
+)
+def test_each_gpu_has_a_route(capability, taken, monkeypatch):
+    monkeypatch.setattr(kernels, "capability", lambda: capability)
+    layers = [layer(size, "bfloat16") for size in (128, 256)]
+    assert [jco.explain(*each)[0].implementation for each in layers] == taken
+    if capability == 8.0:
+        with (
+            jco.options(implementation="native"),
+            pytest.raises(jco.UnsupportedError, match=r"9\.0"),
+        ):
+            training_step(*layers[1])
+
+
+@pytest.mark.parametrize("row", NATIVE, ids=str)
+def test_auto_takes_the_kernels(row):
+    inputs = row.inputs("bfloat16" if "batch_norm" in row.name else "float32")
+    assert targets(training_step(row.call, *inputs)) == ["native_kernel_v1"] * 2 * row.calls[0]
+
+
+@pytest.mark.parametrize(
+    "row", [r for r in NATIVE if "pool" in r.name or "grid" in r.name], ids=str
+)
+def test_64_bit_indices(row, route, monkeypatch):
+    monkeypatch.setattr(kernels, "_NARROW_INDICES", 0)
+    jax.clear_caches()
+    assert "using Index = long long" in training_step(row.call, *row.inputs())
+    check_row(row, "float32")
+    jax.clear_caches()
+
+
+@each_family
+def test_a_gradient_never_reads_the_references_reserve(row, monkeypatch):
+    def refusal(program):
+        return "no room" if "_forward" in program else None
+
+    monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", refusal)
+    has_reserve = row.name.split("-")[0] not in ("avg_pool", "grid_sample")
+    assert len(targets(training_step(row.call, *row.inputs()))) == (not has_reserve)
+
+
+@each_family
+def test_gradients_of_each_example(row, route):
+    """Each example is a group of one launch."""
+    inputs = row.inputs()
+    axes = [0 if len(x) == 4 else None for x in inputs]
+    cotangent = normal(row.value(*inputs).shape)
+
+    def one(dy, *items):
+        arrays = [x if axis is None else x[None] for x, axis in zip(items, axes, strict=True)]
+        return value_and_pullback(row.call, arrays, dy[None])[1]
+
+    found = jax.jit(jax.vmap(one, [0, *axes]))(cotangent, *inputs)
+    joined = [g.sum(0) if axis is None else g[:, 0] for g, axis in zip(found, axes, strict=True)]
+    assert_close(joined, row.gradients(inputs, cotangent))
+
+
+@pytest.mark.gpu
+def test_more_groups_than_one_launch_takes(native):
+    x = normal((70_000, 3, 2))
+    dx = jax.jit(jax.vmap(jax.grad(lambda x: jco.max_pool(x, (3,)).sum())))(x)
+    np.testing.assert_array_equal(dx, x == x.max(1, keepdims=True))
