@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.harness import assert_close, normal, value_and_pullback, wide
-from support.rows import ACTIVATIONS, BINARIES, REDUCTIONS, join
+from support.rows.band import join
+from support.rows.pointwise import ACTIVATIONS, BINARIES
+from support.rows.reduction import REDUCTIONS
 
 import jax_cudnn_ops as jco
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.harness import ROOT, assert_close, normal, run_python, targets
-from support.rows import join
+from support.rows.band import join
 
 import jax_cudnn_ops as jco
 

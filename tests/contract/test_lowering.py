@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from support import emulator
 from support.harness import assert_close, lower_for_cuda, normal, targets, value_and_pullback
-from support.rows import ROUTED, TRANSFORMED, join
+from support.rows import ROUTED, TRANSFORMED
+from support.rows.band import join
 
 import jax_cudnn_ops as jco
 

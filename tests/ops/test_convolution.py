@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from support import layer_oracles as oracles
+from support import oracles
 from support.harness import (
     TOLERANCES,
     assert_close,
@@ -23,8 +23,8 @@ from support.harness import (
     value_and_pullback,
     wide,
 )
-from support.rows import ACTIVATIONS
-from support.rows.layers import conv, conv_transpose
+from support.rows.convolution import conv, conv_transpose
+from support.rows.pointwise import ACTIVATIONS
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.runtime import library as native

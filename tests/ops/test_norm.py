@@ -10,8 +10,7 @@ import pytest
 from flax import linen
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import emulator
-from support import layer_oracles as oracles
+from support import emulator, oracles
 from support.harness import (
     TOLERANCES,
     assert_close,
@@ -25,7 +24,7 @@ from support.harness import (
     wide,
     with_native,
 )
-from support.rows.layers import NORMS
+from support.rows.norm import ROWS
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import vjp as reserve
@@ -212,11 +211,7 @@ def test_a_sharded_batch_has_the_statistics_of_the_whole(how, implementation):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "row",
-    [
-        row
-        for row in NORMS
-        if row.name.split("_")[0] in (*CENTRED, "rms") and "inference" not in row.name
-    ],
+    [row for row in ROWS if "inference" not in row.name],
     ids=str,
 )
 def test_cudnns_own_routines_run(row, dtype, cudnn):

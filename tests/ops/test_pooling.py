@@ -8,7 +8,7 @@ import pytest
 from flax import linen
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import layer_oracles as oracles
+from support import oracles
 from support.harness import (
     assert_close,
     check_against_the_reference,

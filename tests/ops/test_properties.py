@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.harness import assert_close, normal, value_and_pullback, wide
-from support.rows import BINARIES, REDUCTIONS, join
+from support.rows.band import join
+from support.rows.pointwise import BINARIES
+from support.rows.reduction import REDUCTIONS
 
 import jax_cudnn_ops as jco
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import sequence_oracles as oracles
+from support import oracles
 from support.harness import (
     TOLERANCES,
     assert_close,

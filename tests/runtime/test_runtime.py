@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.harness import TOLERANCES, assert_close, normal, run_python, value_and_pullback
-from support.rows import BY_NAME, join
+from support.rows import BY_NAME
+from support.rows.band import join
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core.settings import Options

@@ -1,7 +1,7 @@
-"""The rows of the sequence ops.
+"""The rows of the recurrent layers.
 
-A row is a function of float arrays, so lengths and labels come from the signs of its inputs, and
-the weights from one vector.
+A row is a function of float arrays, so lengths come from the signs of its inputs, and the weights
+from one vector.
 """
 
 import math
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_ops as jco
-from support import sequence_oracles as oracles
+from support import oracles
 from support.harness import Row
 
 BATCH, STEPS, FEATURES, HIDDEN = 4, 4, 3, 3
@@ -73,24 +73,7 @@ def recurrent_row(name, kind, *, ragged=False, without=(), clip=None, transforme
     )
 
 
-def ctc_arguments(logits, signs, blank):
-    """One padded frame at most, and up to two labels, which may repeat."""
-    frame_paddings = (np.arange(4) == 1) & (signs[:, :1] > 0)
-    labels = (blank + 1 + 2 * (signs[:, 1:3] > 0)) % logits.shape[2]
-    return frame_paddings, labels, np.arange(2) >= (signs[:, 3:] > 0).sum(1, keepdims=True)
-
-
-def ctc(logits, signs, *, blank):
-    losses = jco.ctc_loss(logits, *ctc_arguments(logits, signs, blank), blank_id=blank)
-    return losses.astype(logits.dtype)
-
-
-def ctc_oracle(logits, signs, *, blank):
-    rows = zip(logits, *ctc_arguments(logits, signs, blank), strict=True)
-    return np.array([oracles.ctc(x[~gaps], label[~ends], blank) for x, gaps, label, ends in rows])
-
-
-SEQUENCES = [
+ROWS = [
     recurrent_row("lstm", "lstm"),
     recurrent_row(
         "lstm-ragged", "lstm", ragged=True, bidirectional=True, hidden_size=2, transformed=True
@@ -104,17 +87,4 @@ SEQUENCES = [
     recurrent_row("gru-skip_input", "gru", without=["w_ih", "b_ih", "b_hh"]),
     recurrent_row("rnn-tanh", "tanh", bidirectional=True),
     recurrent_row("rnn-relu", "relu", ragged=True),
-    *(
-        Row(
-            f"ctc_loss-blank_{blank}",
-            partial(ctc, blank=blank),
-            partial(ctc_oracle, blank=blank),
-            ((BATCH, 4, 5), (BATCH, 5)),
-            (2, 2),
-            float64=False,
-            second_order=blank == 2,
-            transformed=blank == 2,
-        )
-        for blank in (0, 2)
-    ),
 ]

@@ -1,0 +1,23 @@
+"""The shapes and helpers that the rows of several families share."""
+
+from functools import partial
+
+import numpy as np
+
+from support.harness import Row
+
+LAST, FIRST, ODD = (4, 2, 3, 8), (4, 3, 2, 4), (4, 3, 5)
+IMAGE, SIGNAL, VOLUME = (4, 4, 5, 3), (4, 7, 2), (4, 2, 3, 3, 2)
+WIDE, BANDS = (4, 2, 3, 8), (8,)
+
+Linear = partial(Row, linear=True)
+
+
+def first(f, images=1):
+    """The same function on arrays with their channels first."""
+
+    def moved(*arrays):
+        last = [np.moveaxis(x, 1, -1) for x in arrays[:images]]
+        return np.moveaxis(f(*last, *arrays[images:]), -1, 1)
+
+    return moved

@@ -1,0 +1,94 @@
+"""The rows of the norms."""
+
+from functools import partial
+
+import numpy as np
+
+import jax_cudnn_ops as jco
+from support import oracles
+from support.harness import Row
+from support.rows.common import BANDS, IMAGE, WIDE
+
+Norm = partial(Row, calls=(1, 2), slack=4)
+
+
+def batch_oracle(x, scale, bias, axes=(0, 1, 2)):
+    return oracles.standardise(x, axes, 1e-5) * scale + bias
+
+
+def group_oracle(x, scale, bias):
+    y = oracles.standardise(x.reshape(len(x), -1, 2, 3), (1, 3)).reshape(x.shape) * scale + bias
+    return y / (1 + np.exp(-y))
+
+
+ROWS = [
+    Norm(
+        "batch_norm",
+        lambda *a: jco.batch_norm(*a)[0],
+        batch_oracle,
+        (WIDE, BANDS, BANDS),
+        native_calls=(2, 4),
+        transformed=True,
+    ),
+    Norm(
+        "batch_norm-residual-relu",
+        lambda x, scale, bias, r: jco.batch_norm(x, scale, bias, residual=r, activation="relu")[0],
+        lambda x, scale, bias, r: np.maximum(batch_oracle(x, scale, bias) + r, 0),
+        (WIDE, BANDS, BANDS, WIDE),
+        native_calls=(2, 4),
+        transformed=True,
+    ),
+    Norm(
+        "batch_norm-relu-first",
+        lambda x: jco.batch_norm(x, axis=1, activation="relu")[0],
+        lambda x: np.maximum(batch_oracle(x, 1, 0, (0, 2)), 0),
+        ((4, 3, 5),),
+    ),
+    Norm(
+        "batch_norm-per_activation",
+        lambda *a: jco.batch_norm(*a, axis=(1, 2), activation="tanh")[0],
+        lambda *a: np.tanh(batch_oracle(*a, 0)),
+        ((4, 3, 5), (3, 5), (3, 5)),
+        calls=(2, 3),
+    ),
+    Norm(
+        "batch_norm_inference",
+        lambda x, m, v, s, b, r: jco.batch_norm_inference(
+            x, m, v * v, s, b, residual=r, activation="relu"
+        ),
+        lambda x, m, v, s, b, r: np.maximum((x - m) / np.sqrt(v * v + 1e-5) * s + b + r, 0),
+        (WIDE, *[BANDS] * 4, WIDE),
+        calls=(1, 9),
+    ),
+    Norm(
+        "layer_norm",
+        jco.layer_norm,
+        lambda x, scale, bias: oracles.standardise(x, -1) * scale + bias,
+        ((4, 2, 16), (16,), (16,)),
+        transformed=True,
+    ),
+    Norm("layer_norm-odd", jco.layer_norm, lambda x: oracles.standardise(x, -1), ((4, 3, 5),)),
+    Norm(
+        "rms_norm",
+        jco.rms_norm,
+        lambda x, scale: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale,
+        (WIDE, BANDS),
+    ),
+    Norm(
+        "instance_norm",
+        jco.instance_norm,
+        lambda x, scale, bias: oracles.standardise(x, (1, 2)) * scale + bias,
+        (IMAGE, (3,), (3,)),
+        calls=(2, 7),
+        native_calls=(1, 2),
+    ),
+    Norm(
+        "group_norm",
+        lambda x, scale, bias: jco.group_norm(x, 2, scale, bias, activation="silu"),
+        group_oracle,
+        ((4, 3, 6), (6,), (6,)),
+        calls=(2, 9),
+        native_calls=(1, 2),
+        transformed=True,
+    ),
+]
