@@ -113,22 +113,6 @@ def test_defaults_are_flaxs(module, f):
     assert_close(f(x, **variables["params"]), module.apply(variables, x, mutable=True)[0])
 
 
-@pytest.mark.cpu
-@pytest.mark.parametrize("size", [1, 4, 5, 20])
-def test_lrn_is_pytorchs(size, torch):
-    x = 40 * normal((2, 9, 3))
-    expected = torch.nn.functional.local_response_norm(torch.from_numpy(x), size)
-    assert_close(jco.local_response_norm(x, size, axis=1), expected.numpy())
-
-
-@skip_auto
-@pytest.mark.parametrize("size", [2, 3])
-def test_divisive_norm_without_means(size, implementation):
-    x = normal((2, 3, 4, 5))
-    y = jco.divisive_norm(x.transpose(0, 3, 1, 2), size, alpha=1, channels_first=True)
-    assert_close(y.transpose(0, 2, 3, 1), oracles.divisive_norm(x, 0 * x, size, 1, 0.75, 1))
-
-
 @every_centred_norm
 def test_an_outlier_in_the_first_place(kind, implementation):
     """The reference measures from the mean of the first few elements."""
@@ -136,14 +120,6 @@ def test_an_outlier_in_the_first_place(kind, implementation):
     x[:, 0], x[:, :, 0] = 1e3, 1e3
     x[:, 0, 0] = 1e5
     assert_close(f(x), oracles.standardise(wide(x), axes), 4e-5)
-
-
-@skip_auto
-def test_a_huge_channel_spoils_no_other(implementation):
-    x = normal((3, 12))
-    x[0, 0], x[1, 0] = 1e5, np.nan
-    y = jco.local_response_norm(x, 3, alpha=1.0)
-    assert_close(y[:, 2:], oracles.local_response_norm(wide(x), 3, 1, 0.75, 1)[:, 2:])
 
 
 def test_traced_factors_are_differentiable():

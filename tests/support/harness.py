@@ -27,6 +27,7 @@ skip_auto = pytest.mark.parametrize("implementation", [REFERENCE, "cudnn"], indi
 with_native = pytest.mark.parametrize(
     "implementation", [REFERENCE, "cudnn", "native"], indirect=True
 )
+wide_dtypes = pytest.mark.parametrize("dtype", ["float32", "float64"], indirect=True)
 on_both_routes = pytest.mark.parametrize("implementation", ["cudnn", "native"], indirect=True)
 
 

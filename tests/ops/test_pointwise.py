@@ -1,0 +1,75 @@
+"""Arithmetic and activations at special values, and under any broadcast."""
+
+from functools import partial
+
+import hypothesis.extra.numpy as hnp
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.harness import assert_close, normal, value_and_pullback, wide, wide_dtypes
+from support.rows.pointwise import ACTIVATIONS, BINARIES
+from support.strategies import dtypes, shapes
+
+import jax_cudnn_ops as jco
+
+nan, inf = np.nan, np.inf
+SPECIAL = [nan, inf, -inf, 0, -0.0, 6, 1e-6, -1e-6, 1e-3, -1e-3, 20, -20, 60, -60, -5, 1e4]
+JAX_ACTIVATIONS = {
+    "clipped_relu": jax.nn.relu6,
+    "sqrt": jnp.sqrt,
+    "complement": lambda x: 1 - x,
+}
+
+
+@wide_dtypes
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_activations_at_special_values(kind, dtype, implementation):
+    if dtype == "float64" and kind in ("gelu", "softplus") and implementation == "cudnn":
+        pytest.skip("cuDNN has no routine")
+    x, dy = np.array(SPECIAL, dtype), np.ones(len(SPECIAL), dtype)
+    y, (dx,) = jax.jit(partial(value_and_pullback, partial(jco.activation, kind=kind)))([x], dy)
+    reference = JAX_ACTIVATIONS.get(kind) or getattr(jax.nn, kind)
+    expected, (expected_dx,) = jax.jit(partial(value_and_pullback, reference))([x], dy)
+    # Small results must keep their digits: a softplus of 0 would be no scale to divide by.
+    np.testing.assert_allclose(y, expected, rtol=2e-5, atol=1e-6 if kind == "gelu" else 0)
+    np.testing.assert_allclose(dx, expected_dx, rtol=2e-5, atol=2e-6)
+
+
+def test_relu_blocks_a_non_finite_cotangent(implementation):
+    x, dy = np.float32([-1, -1, 1, 1] * 2), np.float32([nan, inf, nan, inf] * 2)
+    _, (dx,) = value_and_pullback(partial(jco.activation, kind="relu"), [x], dy)
+    np.testing.assert_array_equal(dx, [0, 0, nan, inf] * 2)
+
+
+@wide_dtypes
+@pytest.mark.parametrize("op", BINARIES)
+def test_binary_at_special_values(op, dtype, implementation):
+    x, y = np.meshgrid(*[np.array([nan, inf, -inf, 0, 1, -2, 3, 4], dtype)] * 2)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(jco.binary(x, y, op), BINARIES[op](x, y))
+
+
+def test_traced_coef_is_differentiable():
+    x = np.float32([-1, 0.5, 2, 3] * 2)
+    assert jax.jit(jax.grad(lambda c: jco.activation(x, "clipped_relu", coef=c).sum()))(1.0) == 4
+
+
+def test_custom_activation_blocks_infinite_slopes(implementation):
+    root = jco.custom_activation(jnp.sqrt, lambda x: 0.5 / jnp.sqrt(x))
+    x = np.float32([0, 4, -1])
+    assert_close(jax.vmap(jax.grad(root))(x), [0, 0.25, 0])
+    assert_close(jax.vmap(jax.grad(jax.grad(root)))(x), [0, -1 / 32, 0])
+    straight_through = jco.custom_activation(jnp.round, lambda x: 1.0)
+    assert jax.grad(straight_through)(0.3) == 1
+
+
+@pytest.mark.usefixtures("cudnn")
+@pytest.mark.parametrize("op", ["add", "mul", "max"])
+@given(shapes, dtypes, st.data())
+def test_any_broadcast(op, shape, dtype, data):
+    masks = hnp.arrays(bool, len(shape), elements=st.booleans(), fill=st.nothing())
+    x, y = (normal(np.where(data.draw(masks), 1, shape), dtype, seed) for seed in range(2))
+    assert_close(jax.jit(partial(jco.binary, op=op))(x, y), BINARIES[op](wide(x), wide(y)))
