@@ -13,17 +13,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 
 import jax
 
-from benchmarks import (
-    attention_cases,
-    layer_cases,
-    model_cases,
-    resnet_cases,
-    sequence_cases,
-    tensor_cases,
-)
+from benchmarks.cases import FAMILIES
 from benchmarks.measure import compilations, copy_bytes_per_second, measure, torch
-
-FAMILIES = (tensor_cases, sequence_cases, layer_cases, attention_cases, model_cases, resnet_cases)
 
 
 def cells(result: dict[str, Any]) -> dict[str, str]:

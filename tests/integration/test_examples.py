@@ -121,7 +121,7 @@ def test_data_parallel_compiles_for_four_devices_without_gathering(tmp_path):
 def test_the_resnet_trains_as_on_flaxs_layers(setting, norms_and_pool, routes, monkeypatch):
     """In float32, only "native" takes the batch norm that "auto" takes in 16 bits."""
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
-    from benchmarks.resnet_cases import FlaxResNet, ResNet
+    from benchmarks.cases.resnet import FlaxResNet, ResNet
     from examples.resnet import ARCHITECTURES
 
     monkeypatch.setitem(ARCHITECTURES, "short", ((1, 3, 1), (1,)))

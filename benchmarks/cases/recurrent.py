@@ -1,4 +1,4 @@
-"""Training steps of the sequence ops and of a speech model, beside Optax, Flax and PyTorch."""
+"""Training steps of recurrent layers and of a speech model, beside Flax and PyTorch."""
 
 from collections.abc import Iterator
 
@@ -10,15 +10,11 @@ from flax import nnx
 from jax.experimental import rnn as experimental
 
 import jax_cudnn_ops as jco
+from benchmarks.cases.ctc import draw_labels, torch_ctc
 from benchmarks.measure import Case, Function, normal, torch
 
-CTC_SHAPES = [(32, 500, 1024, 100), (64, 200, 32, 40), (16, 1500, 32, 300)]
 RNN_SHAPES = [(16, 1000, 128, 1), (32, 400, 256, 1), (64, 256, 512, 2), (128, 128, 1024, 1)]
 TOLERANCES = {"float32": 1e-2, "bfloat16": 5e-2, "float16": 1e-2}  # Products run in TF32.
-
-
-def draw_labels(batch: int, length: int, classes: int) -> jax.Array:
-    return jnp.asarray(np.random.default_rng(0).integers(1, classes, (batch, length), np.int32))
 
 
 def draw_weights(cell: str, features: int, size: int, dtype: str, **options) -> list:
@@ -29,41 +25,6 @@ def draw_weights(cell: str, features: int, size: int, dtype: str, **options) -> 
     rng = np.random.default_rng(0)
     return structure.unflatten(
         jnp.asarray((rng.uniform(-1, 1, w.shape) / size**0.5).astype(dtype)) for w in leaves
-    )
-
-
-def torch_ctc(logits, labels):
-    batch, frames, _ = logits.shape
-    counts = [frames] * batch, [labels.shape[1]] * batch
-    log_probs = logits.transpose(0, 1).log_softmax(-1)
-    return torch.nn.functional.ctc_loss(log_probs, labels, *counts, reduction="sum")
-
-
-def ctc_case(batch: int, frames: int, classes: int, length: int) -> Case:
-    def draw():
-        paddings = jnp.zeros((batch, frames)), jnp.zeros((batch, length))
-        return (
-            normal(0, (batch, frames, classes)),
-            paddings[0],
-            draw_labels(batch, length, classes),
-            paddings[1],
-        )
-
-    def step(loss: Function) -> Function:
-        return jax.value_and_grad(lambda *inputs: loss(*inputs).sum())
-
-    def in_torch(logits, _, labels, __):
-        logits, labels = logits.requires_grad_(), labels.long()
-        return lambda: (loss := torch_ctc(logits, labels), torch.autograd.grad(loss, logits))
-
-    name = f"ctc/{batch}x{frames}x{classes}x{length}/float32"
-    return Case(
-        name,
-        draw,
-        step(jco.ctc_loss),
-        {"optax": step(optax.ctc_loss)},
-        in_torch,
-        TOLERANCES["float32"],
     )
 
 
@@ -222,7 +183,6 @@ def all_cases(scale: float) -> Iterator[Case]:
     def scaled(batch: int, *rest: int) -> tuple[int, ...]:
         return max(1, round(scale * batch)), *rest
 
-    yield from (ctc_case(*scaled(*shape)) for shape in CTC_SHAPES)
     for cell in ("lstm", "gru"):
         for dtype in ("float32", "bfloat16"):
             yield from (rnn_case(cell, dtype, *scaled(*shape)) for shape in RNN_SHAPES)
