@@ -117,15 +117,15 @@ def own_kernels():
 
 
 @pytest.fixture
-def routes():
+def emulated():
     """What `"auto"` takes on a GPU, emulated if there is none."""
     with emulator.mode("emulate"):
         yield
 
 
 @pytest.fixture
-def route(row):
-    with ambient(row.route):
+def backend(row):
+    with ambient(row.backend):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Arrays of more than 2^31 elements, on both routes."""
+"""Arrays of more than 2^31 elements, on both backends."""
 
 from functools import partial
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import emulator
 from support.harness import assert_close, lower_for_cuda, normal, targets, value_and_pullback
-from support.rows import ROUTED, TRANSFORMED
+from support.rows import ON_EACH_BACKEND, TRANSFORMED
 from support.rows.band import join
 
 import jax_cudnn_ops as jco
@@ -22,9 +22,9 @@ def count_calls(f, inputs):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("row", ROUTED, ids=str)
+@pytest.mark.parametrize("row", ON_EACH_BACKEND, ids=str)
 def test_custom_calls(row):
-    with jco.options(implementation=row.route):
+    with jco.options(implementation=row.backend):
         assert count_calls(row.call, row.inputs()) == row.calls
     with jco.options(implementation="xla"):
         assert count_calls(row.call, row.inputs()) == (0, 0)
@@ -69,7 +69,7 @@ def test_export_round_trip(row):
     platform = "cuda" if jax.default_backend() == "gpu" else "cpu"
     inputs = row.inputs()
     export = partial(jax.export.export, jax.jit(row.call), disabled_checks=jco.EXPORT_CHECKS)
-    with jco.options(implementation=row.route):
+    with jco.options(implementation=row.backend):
         for_gpu = export(platforms=["cuda"])(*inputs)
     assert len(targets(for_gpu.mlir_module())) == row.calls[0]
     exported = for_gpu if platform == "cuda" else export(platforms=["cpu", "cuda"])(*inputs)
@@ -89,7 +89,7 @@ def test_export_serialises_with_its_gradient():
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("row", [row for row in TRANSFORMED if row.route == "cudnn"], ids=str)
+@pytest.mark.parametrize("row", [row for row in TRANSFORMED if row.backend == "cudnn"], ids=str)
 def test_symbolic_batch_takes_the_reference(row):
     (batch,) = jax.export.symbolic_shape("batch")
     types = [

@@ -48,13 +48,13 @@ def check_sharded(row, f, mesh, *, placed=True):
 
 @mesh_kinds
 @pytest.mark.parametrize("row", TRANSFORMED, ids=str)
-def test_sharded_jit(row, kind, route):
+def test_sharded_jit(row, kind, backend):
     check_sharded(row, row.call, make_mesh(kind))
 
 
 # A batch norm without axis_name is another function on each shard.
 @pytest.mark.parametrize("row", [r for r in TRANSFORMED if "batch_norm" not in r.name], ids=str)
-def test_shard_map(row, route):
+def test_shard_map(row, backend):
     mesh = make_mesh(AxisType.Explicit)
     f = jax.shard_map(row.call, mesh=mesh, in_specs=batch_specs(row), out_specs=P("data"))
     check_sharded(row, f, mesh)

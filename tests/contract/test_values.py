@@ -6,12 +6,12 @@ import jax
 import pytest
 from jax.test_util import check_grads
 from support.harness import TOLERANCES, assert_close, normal, targets, value_and_pullback
-from support.rows import NATIVE, ROUTED, ROWS
+from support.rows import NATIVE, ON_EACH_BACKEND, ROWS
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import sharding
 
-every_row = pytest.mark.parametrize("row", ROUTED, ids=str)
+every_row = pytest.mark.parametrize("row", ON_EACH_BACKEND, ids=str)
 
 
 def check_row(row, dtype):
@@ -36,27 +36,27 @@ def test_value_and_gradient(row, dtype, implementation):
 
 
 @pytest.mark.parametrize("row", NATIVE, ids=str)
-def test_value_and_gradient_on_our_kernels(row, dtype, route):
+def test_value_and_gradient_on_our_kernels(row, dtype, backend):
     check_row(row, dtype)
 
 
 @every_row
-def test_in_groups(row, route, monkeypatch):
+def test_in_groups(row, backend, monkeypatch):
     """One device may hold several groups, and the handler then loops."""
     monkeypatch.setattr(sharding, "partitions", lambda axis_context: 2)
     monkeypatch.setattr(sharding, "devices_in_sight", lambda operands: 2)
     check_row(row, "bfloat16")
 
 
-@pytest.mark.parametrize("row", [row for row in ROUTED if row.second_order], ids=str)
-def test_derivatives_to_second_order(row, route):
-    with jax.enable_x64(), jco.options(implementation=row.route if row.float64 else "auto"):
+@pytest.mark.parametrize("row", [row for row in ON_EACH_BACKEND if row.second_order], ids=str)
+def test_derivatives_to_second_order(row, backend):
+    with jax.enable_x64(), jco.options(implementation=row.backend if row.float64 else "auto"):
         check_grads(jax.jit(row.call), row.inputs("float64"), order=2, eps=1e-6)
 
 
 @every_row
 @pytest.mark.gpu
-def test_executable_holds_the_kernels(row, route):
+def test_executable_holds_the_kernels(row, backend):
     text = jax.jit(row.call).lower(*row.inputs()).compile().as_text()
     assert len(targets(text)) == row.calls[0]
-    assert row.route in " ".join(targets(text)) or not row.calls[0]
+    assert row.backend in " ".join(targets(text)) or not row.calls[0]

@@ -24,7 +24,7 @@ from support.harness import (
 
 import jax_cudnn_ops as jco
 
-pytestmark = pytest.mark.usefixtures("routes")
+pytestmark = pytest.mark.usefixtures("emulated")
 LAST = "NWC", "WIO", "NWC"
 X, W = normal((4, 6, 8)), normal((3, 8, 8), seed=1) / 4
 

@@ -10,7 +10,7 @@ from support.harness import assert_close, check_accelerated, normal, replaced
 
 import jax_cudnn_ops as jco
 
-pytestmark = pytest.mark.usefixtures("routes")
+pytestmark = pytest.mark.usefixtures("emulated")
 X = normal((4, 6, 6, 8))
 OPS = ["max_pool", "conv", "conv_transpose", "avg_pool"]
 

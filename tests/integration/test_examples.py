@@ -118,7 +118,7 @@ def test_data_parallel_compiles_for_four_devices_without_gathering(tmp_path):
     [("auto", dict(norm=5, norm_backward=5, kernel=2)), ("native", dict(kernel=22))],
     ids=["auto", "native"],
 )
-def test_the_resnet_trains_as_on_flaxs_layers(setting, norms_and_pool, routes, monkeypatch):
+def test_the_resnet_trains_as_on_flaxs_layers(setting, norms_and_pool, emulated, monkeypatch):
     """In float32, only "native" takes the batch norm that "auto" takes in 16 bits."""
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
     from benchmarks.cases.resnet import FlaxResNet, ResNet

@@ -23,7 +23,7 @@ from support.harness import (
 
 import jax_cudnn_ops as jco
 
-pytestmark = pytest.mark.usefixtures("routes")
+pytestmark = pytest.mark.usefixtures("emulated")
 IMAGES, SIGNALS = (4, 5, 6, 8), (4, 7, 8)
 MASK = np.arange(4 * 7 * 8).reshape(SIGNALS) % 3 > 0
 BFLOAT16 = dict(dtype=jnp.bfloat16)

@@ -82,7 +82,7 @@ OPTIONS = {
     "mask": dict(mask=mask(B, 1, T, S)),
     "mask of keys": dict(mask=mask(B, 1, 1, S)),
     "mask of queries": dict(mask=mask(T, 1)),
-    "blind queries": dict(mask=mask(B, N, T, S, density=0.1), is_causal=True),
+    "fully masked queries": dict(mask=mask(B, N, T, S, density=0.1), is_causal=True),
     "ragged": RAGGED,
     "ragged queries": dict(query_seq_lengths=lengths(99, 3, -1, 5)),
     "ragged window": dict(key_value_seq_lengths=lengths(99, 2, -1, 5), local_window_size=(1, 0)),
@@ -117,7 +117,9 @@ def test_every_shape_of_bias(shape, cudnn):
 
 
 @skip_auto
-@pytest.mark.parametrize("name", ["causal window", "ragged", "mask of keys", "blind queries"])
+@pytest.mark.parametrize(
+    "name", ["causal window", "ragged", "mask of keys", "fully masked queries"]
+)
 def test_a_bias_beside_masks(name, implementation):
     check([*problem(shared=1), normal((N, T, S))], **OPTIONS[name])
 
@@ -151,7 +153,7 @@ def test_odd_sizes(sizes, options, implementation):
     check(problem(**sizes), **options)
 
 
-def test_one_query_and_one_key(routes):
+def test_one_query_and_one_key(emulated):
     inputs = problem(queries=1, keys=1)
     check(inputs)
     with jco.options(implementation="cudnn"), pytest.raises(jco.UnsupportedError, match="one key"):

@@ -269,7 +269,7 @@ def test_our_group_norm_on_odd_sizes(shape, groups, dtype, native):
 @pytest.mark.parametrize(
     ("shape", "activation", "dtype"),
     [
-        ((3, 211, 264), "relu", "bfloat16"),  # The last slab and the last tile are short.
+        ((3, 211, 264), "relu", "bfloat16"),  # The last tile is short along both axes.
         ((700, 3), "silu", "float16"),
         ((600, 2, 2200), None, "float32"),  # A walker takes several tiles.
         *(
@@ -298,7 +298,7 @@ def test_our_batch_norm_on_odd_sizes(shape, activation, dtype, native):
 
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize("is_refused", [False, True])
-def test_our_batch_norm_adds_the_cotangents_of_two_users(mapped, is_refused, routes, monkeypatch):
+def test_our_batch_norm_adds_the_cotangents_of_two_users(mapped, is_refused, emulated, monkeypatch):
     def block(x, scale, residual):
         y = jco.batch_norm(x, scale, residual=residual, activation="relu")[0]
         return jnp.concatenate([y, 2 * y])

@@ -13,7 +13,7 @@ from support.harness import (
     assert_close,
     check_against_the_reference,
     normal,
-    on_both_routes,
+    on_both_backends,
     value_and_pullback,
     with_native,
 )
@@ -58,7 +58,7 @@ def test_ties_go_row_by_row(x, dx, implementation):
     assert (y.item(), found.ravel().tolist()) == (max(x), dx)
 
 
-@on_both_routes
+@on_both_backends
 @pytest.mark.usefixtures("implementation")
 @settings(max_examples=8)
 @given(st.integers(1, 3), st.sampled_from(["max", "avg", "excluding"]), st.data())
@@ -107,7 +107,7 @@ def test_batch_of_65536(op, cudnn):
 
 
 @pytest.mark.gpu
-@on_both_routes
+@on_both_backends
 def test_a_large_window_with_many_outputs(implementation):
     x = normal((9, 130, 130, 64))
     y = np.asarray(jco.max_pool(x, (17, 17), 1, 8))

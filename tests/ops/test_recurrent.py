@@ -15,7 +15,7 @@ from support.harness import (
     assert_close,
     lower_for_cuda,
     normal,
-    on_both_routes,
+    on_both_backends,
     targets,
     wide,
     with_native,
@@ -23,7 +23,7 @@ from support.harness import (
 from support.rows.recurrent import run
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.ops.recurrent import cudnn as recurrent_route
+from jax_cudnn_ops.ops.recurrent import cudnn as recurrent_cudnn
 from jax_cudnn_ops.ops.recurrent import native as recurrent_kernel
 
 KINDS = ["lstm", "gru", "tanh", "relu"]
@@ -108,7 +108,7 @@ def test_padding_holds_anything(kind, implementation):
     assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves((dx, rest)))
 
 
-@on_both_routes
+@on_both_backends
 @pytest.mark.usefixtures("implementation")
 @settings(max_examples=4)
 @given(st.sampled_from(KINDS), st.tuples(*[st.integers(1, 9)] * 4), st.booleans(), st.data())
@@ -208,13 +208,13 @@ def test_resets_on_our_kernel(kind, native):
 
 @pytest.mark.parametrize("steps", [11, 36, 37])
 def test_long_sequences_run_in_chunks(steps, cudnn, monkeypatch):
-    monkeypatch.setattr(recurrent_route, "_STEPS", 4)
+    monkeypatch.setattr(recurrent_cudnn, "_STEPS", 4)
     check_against_the_oracle_and_the_scan("lstm", problem("lstm", 3, steps), np.array([40, 5, 0]))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "steps"), [(65_536, 2), (1, 66_000)])
-@on_both_routes
+@on_both_backends
 def test_past_cudnns_limits(batch, steps, implementation):
     f = jax.jit(partial(run, "gru"), static_argnames="implementation")
     inputs = problem("gru", batch, steps)
@@ -250,7 +250,7 @@ def test_a_reset_starts_a_fresh_run(kind):
         run(kind, *inputs, resets=resets, implementation="cudnn")
 
 
-@on_both_routes
+@on_both_backends
 def test_layouts_and_default_state(implementation):
     x, weights, h, _ = problem("lstm", 3, 4, bidirectional=True)
     lengths = [4, 2, 3]

@@ -11,7 +11,7 @@ from support.harness import (
     launches,
     lower_for_cuda,
     normal,
-    on_both_routes,
+    on_both_backends,
     value_and_pullback,
     with_native,
 )
@@ -61,7 +61,7 @@ def test_wild_points(implementation):
 
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("size", [(1, 3), (2, 1)])
-@on_both_routes
+@on_both_backends
 def test_axes_of_one_pixel(size, align_corners, implementation):
     def f(x, theta):
         grid = jco.affine_grid(theta, size, align_corners)

@@ -117,7 +117,7 @@ def test_recurrent_weights_stay_in_registers(architecture, size, dtype, cluster,
         (9.0, ["native", "native"]),
     ],
 )
-def test_each_gpu_has_a_route(capability, taken, monkeypatch):
+def test_each_gpu_has_a_backend(capability, taken, monkeypatch):
     monkeypatch.setattr(kernels, "capability", lambda: capability)
     layers = [layer(size, "bfloat16") for size in (128, 256)]
     assert [jco.explain(*each)[0].implementation for each in layers] == taken
@@ -138,7 +138,7 @@ def test_auto_takes_the_kernels(row):
 @pytest.mark.parametrize(
     "row", [r for r in NATIVE if "pool" in r.name or "grid" in r.name], ids=str
 )
-def test_64_bit_indices(row, route, monkeypatch):
+def test_64_bit_indices(row, backend, monkeypatch):
     monkeypatch.setattr(kernels, "_NARROW_INDICES", 0)
     jax.clear_caches()
     assert "using Index = long long" in training_step(row.call, *row.inputs())
@@ -147,17 +147,17 @@ def test_64_bit_indices(row, route, monkeypatch):
 
 
 @each_family
-def test_a_gradient_never_reads_the_references_reserve(row, monkeypatch):
+def test_a_gradient_never_reads_the_references_residuals(row, monkeypatch):
     def refusal(program):
         return "no room" if "_forward" in program else None
 
     monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", refusal)
-    has_reserve = row.name.split("-")[0] not in ("avg_pool", "grid_sample")
-    assert len(targets(training_step(row.call, *row.inputs()))) == (not has_reserve)
+    has_residuals = row.name.split("-")[0] not in ("avg_pool", "grid_sample")
+    assert len(targets(training_step(row.call, *row.inputs()))) == (not has_residuals)
 
 
 @each_family
-def test_gradients_of_each_example(row, route):
+def test_gradients_of_each_example(row, backend):
     """Each example is a group of one launch."""
     inputs = row.inputs()
     axes = [0 if len(x) == 4 else None for x in inputs]

@@ -65,7 +65,7 @@ CAPTURE_EVERYTHING = {"xla_gpu_graph_min_graph_size": 1}
 
 def check_repeatedly(name, dtype, repeats, **compiler_options):
     row = BY_NAME[name]
-    with jax.enable_x64(dtype == "float64"), jco.options(implementation=row.route):
+    with jax.enable_x64(dtype == "float64"), jco.options(implementation=row.backend):
         step = jax.jit(partial(value_and_pullback, row.call), compiler_options=compiler_options)
         for seed in range(repeats):
             inputs = row.inputs(dtype, seed)

@@ -74,7 +74,7 @@ def write(target):
     def f(*leaves):
         found = []
         for row, given in zip(rows, structure.unflatten(leaves), strict=True):
-            with jco.options(implementation=row.route):
+            with jco.options(implementation=row.backend):
                 found.append(value_and_pullback(row.call, *given))
         return jax.tree.leaves(found)
 

@@ -1,4 +1,4 @@
-"""Runs the GPU routes on the CPU, by interpreting each custom call's program.
+"""Runs the GPU backends on the CPU, by interpreting each custom call's program.
 
 This tests everything around a routine, and our own kernels' logic. It says nothing of cuDNN or of
 the hardware: `pytest --gpu` does.

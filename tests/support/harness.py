@@ -28,7 +28,7 @@ with_native = pytest.mark.parametrize(
     "implementation", [REFERENCE, "cudnn", "native"], indirect=True
 )
 wide_dtypes = pytest.mark.parametrize("dtype", ["float32", "float64"], indirect=True)
-on_both_routes = pytest.mark.parametrize("implementation", ["cudnn", "native"], indirect=True)
+on_both_backends = pytest.mark.parametrize("implementation", ["cudnn", "native"], indirect=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Row:
     second_order: bool = True  # False for a slow variant of a row that has it.
     transformed: bool = False  # Whether it goes through every transformation.
     native_calls: tuple | None = None  # As `calls`, if the op has a kernel of ours.
-    route: str = "cudnn"  # The implementation that `calls` counts.
+    backend: str = "cudnn"  # The implementation that `calls` counts.
 
     def __str__(self):
         return self.name

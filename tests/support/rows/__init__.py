@@ -35,10 +35,10 @@ FAMILIES = [
 ]
 ROWS = [row for family in FAMILIES for row in family.ROWS]
 NATIVE = [
-    dataclasses.replace(row, name=f"{row}-native", route="native", calls=row.native_calls)
+    dataclasses.replace(row, name=f"{row}-native", backend="native", calls=row.native_calls)
     for row in ROWS
     if row.native_calls
 ]
-ROUTED = ROWS + NATIVE
-TRANSFORMED = [row for row in ROUTED if row.transformed]
-BY_NAME = {row.name: row for row in ROUTED}
+ON_EACH_BACKEND = ROWS + NATIVE
+TRANSFORMED = [row for row in ON_EACH_BACKEND if row.transformed]
+BY_NAME = {row.name: row for row in ON_EACH_BACKEND}
