@@ -35,6 +35,7 @@ plugins:
 
 nav:
   - Getting started: index.md
+  - when.md
   - Models:
       - layers.md
       - accelerate.md
@@ -48,7 +49,7 @@ nav:
       - sampling.md
       - sequences.md
       - attention.md
-  - Running them:
+  - Running the ops:
       - implementations.md
       - support.md
       - transformations.md
