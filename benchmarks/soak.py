@@ -23,7 +23,7 @@ import numpy as np
 
 import jax_cudnn_ops as jco
 from benchmarks.measure import UNTUNED, Function, relative_error
-from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import device, library
 
 THREADS, TOLERANCE = 8, 1e-3
 BATCHES, LENGTHS = range(2, 43), range(4, 57)  # Of coprime sizes, so that pairs seldom repeat.
@@ -96,7 +96,7 @@ def run_round(numbers: range, args: argparse.Namespace, pool: ThreadPoolExecutor
     prepared = list(pool.map(lambda number: prepare(number % args.distinct, args.xla), numbers))
     work = partial(call_at_random, prepared, -(-args.calls // THREADS))
     error = np.max(list(pool.map(work, range(numbers.start, numbers.start + THREADS))))
-    plans = native.module().plans_alive()
+    plans = library.module().plans_alive()
     del prepared, work
     jax.clear_caches()
     gc.collect()
@@ -104,10 +104,10 @@ def run_round(numbers: range, args: argparse.Namespace, pool: ThreadPoolExecutor
         compiled=numbers.stop,
         error=float(error),
         plans=plans,
-        plans_left=native.module().plans_alive(),
+        plans_left=library.module().plans_alive(),
         host_mb=host_megabytes(),
         gpu_mb=gpu_megabytes(),
-        xla_pool_mb=round(native.attached_gpu().memory_stats().get("pool_bytes", 0) / 1e6),
+        xla_pool_mb=round(jax.devices()[0].memory_stats().get("pool_bytes", 0) / 1e6),
         seconds=round(time.perf_counter() - start, 1),
     )
 
@@ -122,7 +122,7 @@ def main() -> int:
     args = parser.parse_args()
     if min(args.rounds, args.shapes, args.calls, args.distinct) < 1:
         parser.error("--rounds, --shapes, --calls and --distinct must be positive")
-    if native.attached_gpu() is None:
+    if not device.target().is_attached:
         parser.error("JAX has no NVIDIA GPU")
     with ThreadPoolExecutor(THREADS) as pool:
         for first in range(0, args.rounds * args.shapes, args.shapes):

@@ -18,7 +18,7 @@ from jax_cudnn_ops.ops.convolution.im2col import im2col
 from jax_cudnn_ops.ops.ctc.api import ctc_loss, lengths_to_paddings
 from jax_cudnn_ops.ops.dropout import dropout
 from jax_cudnn_ops.ops.layout.api import depth_to_space, space_to_depth, transform
-from jax_cudnn_ops.ops.local_norm.api import divisive_norm, local_response_norm
+from jax_cudnn_ops.ops.local_norm import divisive_norm, local_response_norm
 from jax_cudnn_ops.ops.norm.api import (
     batch_norm,
     batch_norm_inference,
@@ -27,8 +27,14 @@ from jax_cudnn_ops.ops.norm.api import (
     layer_norm,
     rms_norm,
 )
-from jax_cudnn_ops.ops.pointwise.activation import activation, custom_activation
-from jax_cudnn_ops.ops.pointwise.api import binary, gate_bias, square, weighted_sum
+from jax_cudnn_ops.ops.pointwise.api import (
+    activation,
+    binary,
+    custom_activation,
+    gate_bias,
+    square,
+    weighted_sum,
+)
 from jax_cudnn_ops.ops.pooling.api import avg_pool, max_pool
 from jax_cudnn_ops.ops.recurrent.api import gru, lstm, rnn
 from jax_cudnn_ops.ops.recurrent.weights import LSTMState, RNNWeights, init_rnn

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core.settings import Implementation
-from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.core import Implementation
+from jax_cudnn_ops.runtime import device, library
 
 _INSTALL = "Run `pip install '.[cuda13]'` in the project's folder, or '.[cuda12]' for CUDA 12."
 
@@ -46,14 +46,14 @@ def _report() -> None:
     _show("Python", platform.python_version())
     for package in ("jax_cudnn_ops", "jax", "jaxlib"):
         _show(package, _version(package))
-    _show("devices", ", ".join(device.device_kind for device in jax.local_devices()))
-    if native.attached_gpu() is None:
+    _show("devices", ", ".join(each.device_kind for each in jax.local_devices()))
+    if not device.target().is_attached:
         _self_check("auto")
         _show("self-check", "passed on the reference: JAX has no NVIDIA GPU")
         if shutil.which("nvidia-smi"):
             _show("to use a GPU", _INSTALL)
         return
-    compiled = native.module()
+    compiled = library.module()
     cudnn, cuda = compiled.cudnn_version(), compiled.cuda_version()
     _show("module", compiled.__file__)
     _show("cuDNN", f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100} for CUDA {cuda // 1000}")

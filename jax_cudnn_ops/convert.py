@@ -96,8 +96,8 @@ def rnn_to_torch(weights: Sequence[Layer]) -> dict[str, np.ndarray]:
     arrays = {}
     for index, layer in enumerate(network.layers):
         for side, direction in enumerate(layer):
-            for field, array in zip(RNNWeights._fields, network.complete(direction), strict=False):
-                if has_bias or not field.startswith("b_"):
+            for field, array in network.complete(direction)._asdict().items():
+                if array is not None and (has_bias or not field.startswith("b_")):
                     dtype = np.float32 if array.dtype == jnp.bfloat16 else None
                     arrays[_torch_key(field, index, side)] = np.array(array, dtype)
     return arrays

@@ -10,7 +10,7 @@ from support import emulator
 from support.harness import REFERENCE
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import device, library
 
 settings.register_profile(
     "seeded",
@@ -37,9 +37,9 @@ def pytest_configure(config):
         # Compiling takes most of the time, and half of that is the tuning of XLA's own kernels.
         untuned = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
         os.environ["XLA_FLAGS"] = f"{untuned} {os.environ.get('XLA_FLAGS', '')}"
-        if native.attached_gpu() is None:
+        if not device.target().is_attached:
             raise pytest.UsageError("--gpu: JAX has no NVIDIA GPU. See `python -m jax_cudnn_ops`.")
-        native.module().keep_latest_plans()
+        library.module().keep_latest_plans()
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # For subprocesses.
         jax.config.update("jax_platforms", "cpu")
@@ -97,6 +97,21 @@ def ambient(name):
         emulator.mode("emulate" if is_strict else emulator.mode.value),
     ):
         yield name
+
+
+@pytest.fixture
+def attach(monkeypatch):
+    """Gives a function that pretends to attach a GPU, which refuses what `refusal` says."""
+
+    def pretend(refusal=lambda program: None, compute_capability=9.0, **sizes):
+        gpu = device.Device(0, compute_capability, **sizes)
+        monkeypatch.setattr(device, "target", lambda: gpu)
+        monkeypatch.setattr(library, "refusal", refusal)
+        monkeypatch.setattr(library, "workspace_needed", lambda program: 0)
+        jax.clear_caches()
+
+    yield pretend
+    jax.clear_caches()
 
 
 @pytest.fixture

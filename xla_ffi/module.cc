@@ -40,12 +40,23 @@ std::optional<std::string> Refusal(const std::string& program, int device) {
   }
 }
 
+size_t WorkspaceNeeded(const std::string& program, int device) {
+  try {
+    Program(program).Try(Device::Get(device));
+  } catch (const ShortOfWorkspace& shortage) {
+    return shortage.needed;
+  } catch (const Unsupported&) {  // More would not help, and `Refusal` says why.
+  }
+  return 0;
+}
+
 }  // namespace
 
 NB_MODULE(_xla_ffi, module) {
   module.def("stages", Stages, nb::arg("replayed"));
   module.def("state_type", StateType);
   module.def("refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
+  module.def("workspace_needed", WorkspaceNeeded, nb::call_guard<nb::gil_scoped_release>());
   module.def("set_tuning_folder", SetTuningFolder);
   module.def("plans_built", PlansBuilt);
   module.def("plans_alive", PlansAlive);

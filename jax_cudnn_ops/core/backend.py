@@ -1,7 +1,16 @@
-"""The choice of implementation for one call of a public function."""
+"""The choice of a backend.
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+Every op has an ordered list of backends, which ends in its reference. `walk` is the only function
+that passes over an entry. A call's walk starts in `choose`, with the rules that need only shapes.
+Its primitives carry the backends that are left, and resume the walk with the GPU's own answer when
+they are lowered, differentiated or explained.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
@@ -9,86 +18,147 @@ from jax import Array
 from jax_cudnn_ops.core import settings
 from jax_cudnn_ops.core.dtypes import FLOATS
 from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.explanation import Decision, active_log
+from jax_cudnn_ops.core.explanation import Record, active_log
 from jax_cudnn_ops.core.settings import Options
 
-Result = TypeVar("Result")
-Objection = Callable[[], str | None]
-"""Why `"auto"` should pass over a route, or None. It sees static shapes only."""
+Outcome = TypeVar("Outcome")
+Reason = Callable[..., str | None] | str | None
+"""A function of the case that gives a reason or None, or a reason that always holds."""
+
+logger = logging.getLogger("jax_cudnn_ops")
 
 
-class Kernel(NamedTuple):
-    """The route on our own kernels, which `"auto"` prefers to cuDNN's."""
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """One way to run an op.
 
-    compute: Callable[[Options], Any]
-    objection: Objection
-
-
-def dispatch(
-    op: str,
-    compute: Callable[[Options], Result],
-    operands: Sequence[Array],
-    implementation: str | None,
-    objection: Objection,
-    kernel: Kernel | None = None,
-    *,
-    sizes: Sequence[Any] = (),
-) -> Result:
-    """Calls `compute`, or that of `kernel`, with options whose implementation is settled.
-
-    The options are read here, once: lowering and transposition happen outside the `with` block.
-    `sizes` are those that the op takes beside its operands' shapes.
+    Attributes:
+        name: `"native"`, `"cudnn"` or `"xla"`. Several entries of a list may share a name.
+        run: `(context, *operands, **params)` of the op's primitive. It raises `UnsupportedError`
+            past a limit, and returns None for a case that it is not meant for. An op that is made
+            of other ops' primitives has none.
+        unsupported: why it cannot run a case.
+        slower: why `"auto"` should pass it over.
     """
-    ambient = settings.ambient.value
-    if implementation is None:
-        requested, reason = ambient.implementation, "set by options()"
-    else:
-        requested, reason = settings.check_implementation(op, implementation), "requested"
-    if requested == "native" and kernel is None:
-        if implementation is not None:
-            raise unsupported(op, "there is no native kernel for this op")
-        requested = "auto"
-    options = ambient.using(requested)
-    all_sizes = [*sizes, *(size for x in operands for size in x.shape)]
-    is_symbolic = any(map(jax.export.is_symbolic_dim, all_sizes))
-    if is_symbolic and options.provider:
-        raise unsupported(op, f"{options.provider} needs static shapes")
 
-    runs_on = requested
-    if requested == "auto":
-        runs_on, reason = _choose(operands, is_symbolic, objection, kernel)
-    route = kernel.compute if kernel and runs_on == "native" else compute
+    name: str
+    run: Any = None
+    unsupported: Reason = None
+    slower: Reason = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a primitive knows beside its operands. Lowering happens outside `with options()`."""
+
+    op: str
+    options: Options
+    backends: tuple[str, ...]  # Those still in the running, best first.
+    devices: int = 1  # Among which XLA may divide the call.
+    record: Record | None = None  # Under `explain`.
+
+    @property
+    def backend(self) -> str:
+        return self.backends[0]
+
+    @property
+    def is_required(self) -> bool:
+        """Whether the user named a GPU backend, so that a limit is an error."""
+        return "xla" not in self.backends
+
+    @property
+    def if_cudnn_is_required(self) -> "Context":
+        """For a step that XLA would fuse with its neighbours, such as a bias after a kernel."""
+        return self if self.backends == ("cudnn",) else XLA
+
+    def shards(self, batch: int) -> int:
+        """A multiple of the number of equal shards that an axis of this size can have."""
+        return math.gcd(batch, self.devices)
+
+    def __str__(self) -> str:
+        return "|".join(self.backends)  # Keeps printed jaxprs short.
+
+
+XLA = Context("", Options("xla"), ("xla",))
+"""Under it, every primitive inlines its reference."""
+
+
+def walk(
+    context: Context, backends: Sequence[Backend], attempt: Callable[[Backend], Outcome | None]
+) -> Iterator[Outcome]:
+    """Yields `attempt(backend)` for each backend in the running that does not refuse.
+
+    If all refuse, it raises the last one's `UnsupportedError`, now with the op's name.
+    """
+    limit, has_yielded = "there is no native kernel for this op", False
+    for backend in (b for b in backends if b.name in context.backends):
+        try:
+            if isinstance(backend.slower, str) and not context.is_required:
+                raise UnsupportedError(backend.slower)
+            outcome = attempt(backend)
+        except UnsupportedError as refusal:
+            limit, outcome = refusal.limit, None
+            logger.debug("%s passes over %s: %s", context.op, backend.name, limit)
+            if context.record:
+                context.record.passed_over.append((backend.name, limit))
+        if outcome is not None:
+            has_yielded = True
+            yield outcome
+    if not has_yielded:
+        raise UnsupportedError(limit, context.op)
+
+
+def choose(
+    op: str,
+    implementation: str | None,
+    backends: Sequence[Backend],
+    operands: Sequence[Array],
+    *case: Any,
+    sizes: Sequence[Any] = (),
+) -> Context:
+    """Reads the options for one call of a public function, and finds the backends that suit it.
+
+    Args:
+        op: the function's name.
+        implementation: its keyword.
+        backends: the op's list, without the reference.
+        operands: the arrays whose shapes `explain` shows.
+        *case: the arguments of each backend's `unsupported` and `slower`.
+        sizes: those that the op takes beside its operands' shapes.
+    """
+    options, names = settings.ambient.value, [backend.name for backend in backends]
+    if implementation is not None:
+        requested = settings.check_implementation(op, implementation)
+        options = dataclasses.replace(options, implementation=requested)
+    elif options.implementation == "native" and "native" not in names:
+        options = dataclasses.replace(options, implementation="auto")
+    is_auto, record = options.implementation == "auto", None
     if (log := active_log.value) is not None:
-        if requested == "auto" and runs_on != "xla":
-            try:
-                jax.eval_shape(lambda: route(options.using(runs_on)))
-            except UnsupportedError as limit:
-                runs_on, reason = "xla", str(limit)
-        log.decisions.append(Decision(op, tuple(x.shape for x in operands), runs_on, reason))
-    try:
-        return compute(options.using("xla")) if runs_on == "xla" else route(options)
-    except UnsupportedError as limit:
-        raise unsupported(op, str(limit)) from None
+        request = "set by options()" if implementation is None else "requested"
+        record = Record(op, tuple(x.shape for x in operands), None if is_auto else request)
+        log.records.append(record)
+    allowed = (*names, "xla") if is_auto else (options.implementation,)
+    context = Context(op, options, allowed, record=record)
+    all_sizes = [*sizes, *(size for x in operands for size in x.shape)]
+
+    def attempt(backend: Backend) -> str:
+        if backend.name == "xla":
+            return "xla"
+        if any(map(jax.export.is_symbolic_dim, all_sizes)):
+            raise UnsupportedError("a kernel needs static shapes, and these are symbolic")
+        rules = [backend.unsupported]
+        for rule in [_nothing_to_gain(operands), *rules, backend.slower] if is_auto else rules:
+            if reason := rule(*case) if callable(rule) else rule:
+                raise UnsupportedError(reason)
+        return backend.name
+
+    suitable = walk(context, [*backends, Backend("xla")], attempt)
+    return dataclasses.replace(context, backends=tuple(dict.fromkeys(suitable)))
 
 
-def unsupported(op: str, limit: str) -> UnsupportedError:
-    return UnsupportedError(f'{op}: {limit}. Pass implementation="auto" or "xla".')
-
-
-def _choose(
-    operands: Sequence[Array], is_symbolic: bool, objection: Objection, kernel: Kernel | None
-) -> tuple[str, str]:
-    """What `"auto"` takes, and why."""
-    if is_symbolic:
-        return "xla", "the shapes are symbolic"
+def _nothing_to_gain(operands: Sequence[Array]) -> str | None:
     if not any(x.size for x in operands):
-        return "xla", "the arrays are empty"
+        return "the arrays are empty"
     if not any(x.dtype in FLOATS for x in operands):
-        return "xla", f"cuDNN does not take {operands[0].dtype}"
-    against_kernel = kernel and kernel.objection()
-    if kernel and not against_kernel:
-        return "native", "our own kernel is the fastest on this kind of case"
-    against = objection()
-    reason = against or "cuDNN matches or beats XLA on this kind of case"
-    reasons = [against_kernel, reason] if against_kernel and against_kernel != reason else [reason]
-    return "xla" if against else "cudnn", "; ".join(reasons)
+        return f"no kernel takes {operands[0].dtype}"
+    return None

@@ -1,11 +1,21 @@
-"""`explain`: which implementation each op of a function takes, and why."""
+"""`explain`: which backend each op of a function takes, and why."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+
+_ORDER = ("native", "cudnn", "xla")
+_WHY_TAKEN = {
+    "native": "our own kernel is the fastest on this kind of case",
+    "cudnn": "cuDNN matches or beats XLA on this kind of case",
+}
+
+reporters: dict[Primitive, Callable[[JaxprEqn], None]] = {}
+"""Each adds to an equation's `Record` the backend that its lowering would take."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +24,28 @@ class Decision:
     shapes: tuple[tuple[int, ...], ...]
     implementation: str
     reason: str
+
+
+@dataclasses.dataclass(eq=False)
+class Record:
+    """What has become of one call of a public function so far."""
+
+    op: str
+    shapes: tuple[tuple[int, ...], ...]
+    request: str | None  # How the user named a backend, if they did.
+    passed_over: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # With reasons.
+    taken: set[str] = dataclasses.field(default_factory=set)  # By the call's primitives.
+
+    def decision(self) -> Decision:
+        taken = sorted(self.taken or {"xla"}, key=_ORDER.index)
+        best, worst = taken[0], taken[-1]
+        reasons = [why for name, why in self.passed_over if name in _ORDER[: _ORDER.index(worst)]]
+        if self.request or best != "xla":
+            reasons.append(self.request or _WHY_TAKEN[best])
+        if best != worst:
+            reasons.append(f"a part of it runs on {worst}")
+        reason = "; ".join(dict.fromkeys(reasons)) or "the program needs no kernel for it"
+        return Decision(self.op, self.shapes, best, reason)
 
 
 class Explanation(tuple[Decision, ...]):
@@ -32,7 +64,7 @@ class Log:
     """Hashed by identity, so that each `explain` traces jitted functions anew."""
 
     def __init__(self) -> None:
-        self.decisions: list[Decision] = []
+        self.records: list[Record] = []
 
 
 active_log = jax.make_user_context(None)
@@ -42,8 +74,8 @@ def explain(f: Callable[..., Any], *args: Any) -> Explanation:
     """Says which implementation each op in `f(*args)` takes on a GPU, without running it.
 
     Args:
-        f: any function that JAX can trace. A jitted function inside it is listed once for each
-            set of shapes that it is called with.
+        f: any function that JAX can trace. Given a gradient, it answers for both passes. A jitted
+            function inside it is listed once for each set of shapes that it is called with.
         *args: its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
 
     Returns:
@@ -61,7 +93,22 @@ def explain(f: Callable[..., Any], *args: Any) -> Explanation:
     def call(traced: dict[int, jax.Array]) -> None:
         f(*jax.tree.unflatten(structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-    log = Log()
-    with active_log(log):
-        jax.eval_shape(call, arrays)
-    return Explanation(log.decisions)
+    return Explanation(record.decision() for record in trace_with_records(call, arrays))
+
+
+def trace_with_records(f: Callable[..., Any], *args: Any) -> list[Record]:
+    """Traces `f`, and takes each of our primitives in it as far as its lowering would."""
+    with active_log(log := Log()):
+        jaxpr = jax.make_jaxpr(f)(*args).jaxpr
+    for eqn in equations(jaxpr):
+        if eqn.primitive in reporters:
+            reporters[eqn.primitive](eqn)
+    return log.records
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Those of inner jaxprs too."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)

@@ -1,150 +1,219 @@
-"""`Op`: a JAX primitive made from a reference, a GPU route and the rules that relate ops."""
+"""`Op`: a JAX primitive over pytrees, made from a reference, backends and derivative rules."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
-from jax.typing import DTypeLike
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir, xla
 
-from jax_cudnn_ops.core import sharding
-from jax_cudnn_ops.core.backend import unsupported
+from jax_cudnn_ops.core import explanation, sharding
+from jax_cudnn_ops.core.backend import Backend, Context, walk
 from jax_cudnn_ops.core.dtypes import FLOATS
 from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.explanation import active_log
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.runtime import custom_call
 
 Rule = Callable[..., Any]
-Params = tuple[tuple[str, Any], ...]
+
+_INDICES = (jnp.bool_, jnp.uint8, jnp.int32)  # Masks, lengths, labels and opaque residuals.
+
+OPS: list["Op"] = []
+planners: dict[Primitive, Callable[[JaxprEqn], Any]] = {}
+"""Each raises `UnsupportedError` unless the attached GPU, if any, can run such an equation."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """What a route knows beside its operands."""
+class Trees(NamedTuple):
+    """The structures that a primitive's flat operands and results stand for."""
 
-    options: Options
-    devices: int = 1
+    operands: Any
+    results: Any
 
-    def shards(self, batch: int) -> int:
-        """A multiple of the number of equal shards that an axis of this size can have."""
-        return math.gcd(batch, self.devices)
+    def __str__(self) -> str:
+        return f"{self.operands.num_leaves}->{self.results.num_leaves}"  # Keeps jaxprs short.
 
 
 class Op:
-    """A primitive. Call it as `op(*operands, options=options, **params)`.
+    """A primitive. Call it as `op(*operands, context=context, **params)`.
+
+    Operands and results are pytrees of arrays, and `params` are hashable. Rules get `context`
+    among their `params`, so the ops that they call keep to the chosen backend.
 
     Args:
-        name: as printed in jaxprs.
+        name: as printed in jaxprs and profiles.
         reference: `(*operands, **params)` in `jax.numpy`. It gives the result's type, the
             lowering for other platforms, and the JVP unless `def_jvp` replaces that.
-        route: `(context, *operands, **params)` on cuDNN or our own kernels, for floats and
-            non-empty arrays. It raises `UnsupportedError` past a limit. None leaves the op to XLA.
-        multiple_results: whether these and the rules return lists of arrays.
-        other_dtypes: what the route takes beside floats, after the first operand.
+        backends: best first. They get no empty array, and a float as the first operand.
     """
 
     is_cacheable = True
-    """Whether JAX may lower the route once for all calls of the same types."""
+    """Whether JAX may lower it once for all calls of the same types."""
 
-    def __init__(
-        self,
-        name: str,
-        reference: Rule,
-        route: Rule | None,
-        *,
-        multiple_results: bool = False,
-        other_dtypes: Sequence[DTypeLike] = (),
-    ) -> None:
-        self.name, self.reference, self.route = name, reference, route
-        self.dtypes = (*FLOATS, *other_dtypes)
-        self.primitive = Primitive(f"jax_cudnn_ops_{name}")
-        self.primitive.multiple_results = multiple_results
-        self.primitive.def_impl(self._run_eagerly)
-        self.primitive.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(self.primitive, self.lower_reference)
-        if route is not None:
-            mlir.register_lowering(
-                self.primitive, self.lower_route, "cuda", cacheable=self.is_cacheable
-            )
+    def __init__(self, name: str, reference: Rule, backends: Sequence[Backend] = ()) -> None:
+        self.name, self.reference, self.backends = name, reference, backends
+        self.fallback = Backend("xla", lambda _, *operands, **rest: reference(*operands, **rest))
+        self.primitive = primitive = Primitive(f"jax_cudnn_ops_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(primitive, self.lower_reference)
         self.def_jvp(self._reference_tangent)
-        OPS.append(self)
+        if backends:
+            mlir.register_lowering(primitive, self.lower, "cuda", cacheable=self.is_cacheable)
+            planners[primitive] = lambda eqn: self._select(_types(eqn), backends, **eqn.params)
+            explanation.reporters[primitive] = self._report
+            OPS.append(self)
 
-    def __call__(self, *operands: Array, options: Options, **params: Any) -> Any:
-        if options.implementation == "xla":
+    def __call__(self, *operands: Any, context: Context, **params: Any) -> Any:
+        if context.backend == "xla":
             return self.reference(*operands, **params)
-        if options.provider and self.route is not None:
-            types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
-            route = _trace_route(self, types, options, tuple(params.items()))
-            if active_log.value is not None:
-                custom_call.ask_gpu(route)
-        return self.primitive.bind(*sharding.vary_together(operands), options=options, **params)
+        leaves, tree = jax.tree.flatten(sharding.vary_together(operands))
+        trees = self._prepare(tuple(map(jax.typeof, leaves)), tree, context, **params)
+        results = self.primitive.bind(*leaves, context=context, trees=trees, **params)
+        return trees.results.unflatten(results)
+
+    @functools.lru_cache(maxsize=2048)  # noqa: B019 (ops live as long as the process)
+    def _prepare(self, avals: Any, tree: Any, context: Context, **params: Any) -> Trees:
+        """A required backend's limits are errors, so they come at trace time."""
+        trees = Trees(tree, jax.tree.structure(trace(self.reference, tree, avals, **params)[1]))
+        if context.is_required and self.backends:
+            types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals]
+            self._select(types, self.backends, context, trees, asks_gpu=False, **params)
+        return trees
+
+    def _abstract_eval(self, *avals: Any, context: Context, trees: Trees, **params: Any) -> Any:
+        return trace(self.reference, trees.operands, avals, **params)[0].out_avals
+
+    def _select(
+        self,
+        leaves: Sequence[Any],
+        backends: Sequence[Backend],
+        context: Context,
+        trees: Trees,
+        asks_gpu: bool = True,
+        **params: Any,
+    ) -> tuple[str, ClosedJaxpr]:
+        """The first of `backends` that can run the op on `leaves`: its name, and its program."""
+        reference, _ = trace(self.reference, trees.operands, leaves, **params)
+        arrays = [*leaves, *reference.out_avals]
+
+        def attempt(backend: Backend) -> tuple[str, ClosedJaxpr] | None:
+            if backend is self.fallback or not needs_a_kernel(arrays):
+                return "xla", reference
+            program, results = trace(backend.run, trees.operands, leaves, context, **params)
+            if asks_gpu:
+                require_plans(program)
+            return None if results is None else (backend.name, program)
+
+        return next(walk(context, backends, attempt))
+
+    def require(self, *operands: Any, context: Context, **params: Any) -> None:
+        """Raises `UnsupportedError` if this call's lowering would take the reference."""
+        leaves, tree = jax.tree.flatten(operands)
+        self._select(leaves, self.backends, context, Trees(tree, None), **params)
+
+    def _report(self, eqn: JaxprEqn) -> None:
+        if record := eqn.params["context"].record:
+            devices = sharding.devices_in_sight([x.aval for x in eqn.invars])
+            context = dataclasses.replace(eqn.params["context"], devices=devices)
+            backends, params = [*self.backends, self.fallback], {**eqn.params, "context": context}
+            record.taken.add(self._select(_types(eqn), backends, **params)[0])
+
+    def lower(self, ctx: Any, *operands: Any, context: Context, **params: Any) -> Any:
+        devices = sharding.partitions(ctx.module_context.axis_context)
+        context = dataclasses.replace(context, devices=devices)
+
+        @jax.named_scope(self.name)
+        def run(*leaves: Array) -> list[Array]:
+            _, program = self._select(leaves, [*self.backends, self.fallback], context, **params)
+            return jaxpr_as_fun(program)(*leaves)
+
+        # Backends reshape freely, which types on an Explicit mesh do not allow.
+        if explicit := sharding.explicit_sharding(ctx.avals_out[0]):
+            axes, shardings = explicit.mesh.explicit_axes, [a.sharding for a in ctx.avals_out]
+            run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
+        return mlir.lower_fun(run)(ctx, *operands)
+
+    def lower_reference(
+        self, ctx: Any, *operands: Any, context: Context, trees: Trees, **params: Any
+    ) -> Any:
+        if context.is_required and self.backends:
+            platforms = " or ".join(p for p in ctx.module_context.platforms if p != "cuda")
+            limit = f'"{context.backend}" needs an NVIDIA GPU, not {platforms}'
+            raise UnsupportedError(limit, context.op)
+
+        def run(*leaves: Array) -> list[Array]:
+            return jax.tree.leaves(self.reference(*trees.operands.unflatten(leaves), **params))
+
+        return mlir.lower_fun(run)(ctx, *operands)
+
+    def def_value_and_jvp(self, rule: Rule) -> Rule:
+        """`rule(operands, tangents, **params)` gives the result and its tangent. Zeros are None."""
+
+        def jvp(leaves: Any, tangents: Any, *, trees: Trees, **params: Any) -> Any:
+            nonzero = [None if isinstance(t, ad.Zero) else jnp.asarray(t) for t in tangents]
+            given = map(trees.operands.unflatten, (map(jnp.asarray, leaves), nonzero))
+            results, tangents = map(trees.results.flatten_up_to, rule(*given, **params))
+            return results, [
+                ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t
+                for y, t in zip(results, tangents, strict=True)
+            ]
+
+        ad.primitive_jvps[self.primitive] = jvp
+        return rule
 
     def def_jvp(self, rule: Rule) -> Rule:
-        """`rule(result, operands, tangents, **params)` gives the tangent. Zeros come as None."""
+        """`rule(result, operands, tangents, **params)` gives the tangent alone."""
 
-        def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-            result = self.primitive.bind(*operands, **params)
+        @self.def_value_and_jvp
+        def _(operands: Any, tangents: Any, **params: Any) -> Any:
+            result = self(*operands, **params)
             return result, rule(result, operands, tangents, **params)
 
-        self.def_value_and_jvp(jvp)
+        return rule
+
+    def _reference_tangent(
+        self, result: Any, operands: Any, tangents: Any, *, context: Context, **params: Any
+    ) -> Any:
+        return jvp_of(functools.partial(self.reference, **params), operands, tangents)[1]
+
+    def def_transpose(self, rule: Rule) -> Rule:
+        """`rule(cotangent, operands, **params)` gives the cotangents of the linear operands.
+
+        Those come as their types, for which `is_linear` holds.
+        """
+
+        def transpose(cotangents: Any, *leaves: Any, trees: Trees, **params: Any) -> list[Any]:
+            if all(isinstance(y, ad.Zero) for y in cotangents):
+                return [None] * len(leaves)
+            cotangent = trees.results.unflatten(
+                jnp.asarray(ad.instantiate_zeros(y)) for y in cotangents
+            )
+            known = [x.aval if ad.is_undefined_primal(x) else jnp.asarray(x) for x in leaves]
+            found = iter(
+                jax.tree.leaves(rule(cotangent, trees.operands.unflatten(known), **params))
+            )
+            return [sharding.reshard_as(next(found), x) if is_linear(x) else None for x in known]
+
+        ad.primitive_transposes[self.primitive] = transpose
         return rule
 
     def def_linear(self, transpose: Rule) -> Rule:
         """For a linear op of one operand. `transpose(cotangent, operand_type, **params)`."""
         self.def_jvp(lambda result, operands, tangents, **params: self(*tangents, **params))
-        self.def_transpose(lambda y, operands, index, **params: transpose(y, *operands, **params))
+        self.def_transpose(lambda y, operands, **params: transpose(y, *operands, **params))
         return transpose
-
-    def def_value_and_jvp(self, rule: Rule) -> Rule:
-        """As `def_jvp`, but `rule(operands, tangents, **params)` gives the result too."""
-
-        def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-            nonzero = [None if isinstance(t, ad.Zero) else jnp.asarray(t) for t in tangents]
-            return rule(list(map(jnp.asarray, operands)), nonzero, **params)
-
-        ad.primitive_jvps[self.primitive] = jvp
-        return rule
-
-    def def_transpose(self, rule: Rule) -> Rule:
-        """`rule(cotangent, operands, index, **params)` gives the cotangent of `operands[index]`.
-
-        Linear operands come as their types, for which `is_linear` holds.
-        """
-
-        def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[Array | None]:
-            if isinstance(cotangent, ad.Zero):
-                return [None] * len(operands)
-            cotangent = jnp.asarray(cotangent)
-            known = [x.aval if ad.is_undefined_primal(x) else jnp.asarray(x) for x in operands]
-            return [
-                sharding.reshard_as(rule(cotangent, known, i, **params), x)
-                if is_linear(x)
-                else None
-                for i, x in enumerate(known)
-            ]
-
-        ad.primitive_transposes[self.primitive] = transpose
-        return rule
 
     def def_transpose_through(self, expansion: Rule) -> None:
         """For a fusion of other ops, which `expansion(*operands, **params)` calls in turn."""
 
-        def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[Array | None]:
-            def of_linear(linear: dict[int, Array]) -> Array:
-                return expansion(*(linear.get(i, x) for i, x in enumerate(operands)), **params)
-
-            types = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-            (found,) = jax.linear_transpose(of_linear, types)(ad.instantiate_zeros(cotangent))
-            return [found.get(i) for i in range(len(operands))]
-
-        ad.primitive_transposes[self.primitive] = transpose
+        @self.def_transpose
+        def _(cotangent: Any, operands: Any, **params: Any) -> Any:
+            moving = list(map(is_linear, jax.tree.leaves(operands)))
+            f, types = restricted(functools.partial(expansion, **params), operands, moving)
+            return jax.linear_transpose(f, *types)(cotangent)
 
     def def_batch(self, rule: Rule, *, broadcasts: bool = False) -> Rule:
         """`rule(*operands, **params)` is the op on operands with one more leading axis.
@@ -152,18 +221,19 @@ class Op:
         If the op `broadcasts`, that axis has size 1 in unmapped operands.
         """
 
-        def batch(axis_data: Any, operands: Sequence[Array], axes: Any, /, **params: Any) -> Any:
+        def batch(axis_data: Any, leaves: Any, axes: Any, /, *, trees: Trees, **params: Any) -> Any:
             if all(axis is None for axis in axes):
-                result = self.primitive.bind(*operands, **params)
-                return result, jax.tree.map(lambda _: None, result)
+                results = self.primitive.bind(*leaves, trees=trees, **params)
+                return results, [None] * len(results)
 
             def lead(x: Array, axis: int | None) -> Array:
                 if axis is None and broadcasts:
                     return x[None]
                 return batching.bdim_at_front(x, axis, axis_data.size, axis_data.explicit_mesh_axis)
 
-            result = rule(*map(lead, operands, axes), **params)
-            return result, jax.tree.map(lambda _: 0, result)
+            operands = trees.operands.unflatten(map(lead, leaves, axes))
+            results = jax.tree.leaves(rule(*operands, **params))
+            return results, [0] * len(results)
 
         batching.fancy_primitive_batchers[self.primitive] = batch
         return rule
@@ -171,94 +241,82 @@ class Op:
     def def_batch_by_folding(self) -> None:
         """For an op on each item of a batch, which all its operands and results have first."""
 
-        def fold(*operands: Array, **params: Any) -> Any:
+        @self.def_batch
+        def _(*operands: Array, **params: Any) -> Any:
             results = self(*(jax.lax.collapse(x, 0, 2) for x in operands), **params)
             return jax.tree.map(lambda y: y.reshape(*operands[0].shape[:2], *y.shape[1:]), results)
 
-        self.def_batch(fold)
 
-    def lower_reference(self, ctx: Any, *operands: Any, options: Options, **params: Any) -> Any:
-        if options.provider and self.route is not None:
-            platforms = " or ".join(p for p in ctx.module_context.platforms if p != "cuda")
-            limit = f"{options.provider} needs an NVIDIA GPU, not {platforms}"
-            raise unsupported("jax_cudnn_ops", limit)
-        return mlir.lower_fun(self.reference, self.primitive.multiple_results)(
-            ctx, *operands, **params
-        )
+def linear_op(name: str, reference: Rule, backends: Sequence[Backend]) -> Rule:
+    """A linear map `A` of each item of a batch, whose gradient is `A.T` on the same backends.
 
-    def lower_route(self, ctx: Any, *operands: Any, options: Options, **params: Any) -> Any:
-        context = Context(options, sharding.partitions(ctx.module_context.axis_context))
+    They get one more parameter, `transposed_to`: None for `A`, and for `A.T` an item's shape.
+    """
 
-        def route_or_reference(*operands: Array) -> Any:
-            try:
-                route = functools.partial(self.follow_route, context, **params)
-                return custom_call.follow(route, *operands)
-            except UnsupportedError as limit:
-                if options.provider:
-                    raise unsupported(self.name, str(limit)) from None
-                return self.reference(*operands, **params)
+    def either(x: Array, *, transposed_to: Any, **params: Any) -> Array:
+        f = functools.partial(reference, **params)
+        if transposed_to is None:
+            return f(x)
+        return jax.linear_transpose(f, jnp.zeros_like(x, shape=(x.shape[0], *transposed_to)))(x)[0]
 
-        compute: Rule = route_or_reference
-        # Routes reshape freely, which types on an Explicit mesh do not allow.
-        if explicit := sharding.explicit_sharding(ctx.avals_out[0]):
-            shardings = self._as_returned([aval.sharding for aval in ctx.avals_out])
-            compute = jax.sharding.auto_axes(
-                compute, axes=explicit.mesh.explicit_axes, out_sharding=shardings
-            )
-        return mlir.lower_fun(compute, self.primitive.multiple_results)(ctx, *operands)
+    op = Op(name, either, backends)
+    op.def_batch_by_folding()
 
-    def follow_route(self, context: Context, *operands: Array, **params: Any) -> Any:
-        results = jax.eval_shape(functools.partial(self.reference, **params), *operands)
-        arrays = [*operands, *jax.tree.leaves(results)]
-        for i, x in enumerate(arrays):
-            if x.dtype not in (self.dtypes if i else FLOATS):
-                provider, floats = context.options.provider or "cuDNN", ", ".join(map(str, FLOATS))
-                raise UnsupportedError(f"{provider} takes {floats}, not {x.dtype}")
-        # Bytes are a reserve, which may be empty when nothing else is.
-        if self.route is None or any(x.size == 0 and x.dtype != jnp.uint8 for x in arrays):
-            return self.reference(*operands, **params)
-        return self.route(context, *operands, **params)
+    @op.def_linear
+    def _(cotangent: Array, x: Any, *, transposed_to: Any, **params: Any) -> Array:
+        return op(cotangent, transposed_to=x.shape[1:] if transposed_to is None else None, **params)
 
-    def _as_returned(self, results: Sequence[Any]) -> Any:
-        return list(results) if self.primitive.multiple_results else results[0]
-
-    def _abstract_eval(self, *avals: Any, options: Options, **params: Any) -> Any:
-        traced = jax.make_jaxpr(functools.partial(self.reference, **params))(*avals)
-        return self._as_returned(traced.out_avals)
-
-    def _run_eagerly(self, *operands: Array, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return _jitted(self.primitive, tuple(params.items()))(*operands)
-
-    def _reference_tangent(
-        self,
-        result: Array,
-        operands: Sequence[Array],
-        tangents: Sequence[Array | None],
-        *,
-        options: Options,
-        **params: Any,
-    ) -> Any:
-        return jvp_of(functools.partial(self.reference, **params), operands, tangents)[1]
+    return functools.partial(op, transposed_to=None)
 
 
-OPS: list[Op] = []
+def trace(f: Rule, tree: Any, leaves: Any, *static: Any, **params: Any) -> tuple[ClosedJaxpr, Any]:
+    """The jaxpr of `f(*static, *operands, **params)`, and its results' types."""
+    return _tracer(f, tree, *static, **params)(*leaves)
 
 
-def jvp_of(f: Rule, operands: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Any, Any]:
-    """`jax.jvp`, in only the operands that have a tangent."""
-    moving = {i: t for i, t in enumerate(tangents) if t is not None}
-    return jax.jvp(*restricted(f, operands, list(moving)), tuple(moving.values()))
+@functools.lru_cache(maxsize=512)  # JAX keeps traces while the function lives. They hold sources.
+def _tracer(f: Rule, tree: Any, /, *static: Any, **params: Any) -> Rule:
+    return jax.make_jaxpr(lambda *xs: f(*static, *tree.unflatten(xs), **params), return_shape=True)
 
 
-def restricted(f: Rule, operands: Sequence[Any], moving: Sequence[int]) -> tuple[Rule, Any]:
-    """`f` as a function of the operands at the `moving` places, and those."""
+def require_plans(program: ClosedJaxpr) -> None:
+    for eqn in explanation.equations(program.jaxpr):
+        if eqn.primitive in planners:
+            planners[eqn.primitive](eqn)
+
+
+def needs_a_kernel(arrays: Sequence[Any]) -> bool:
+    """Not if one is empty. For a dtype that no kernel takes, it raises `UnsupportedError`."""
+    for i, x in enumerate(arrays):
+        if x.dtype not in FLOATS and not (i and x.dtype in _INDICES):
+            raise UnsupportedError(f"a kernel takes {', '.join(map(str, FLOATS))}, not {x.dtype}")
+    return all(x.size for x in arrays)
+
+
+def _types(eqn: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
+
+
+def moving_leaves(operands: Any, tangents: Any) -> tuple[bool, ...]:
+    return tuple(jax.tree.leaves(jax.tree.map(lambda _, t: t is not None, operands, tangents)))
+
+
+def restricted(f: Rule, operands: Any, moving: Sequence[bool]) -> tuple[Rule, tuple[Any, ...]]:
+    """`f` as a function of the leaves of `operands` that are `moving`, and those leaves."""
+    leaves, tree = jax.tree.flatten(operands)
+    pairs = list(zip(leaves, moving, strict=True))
 
     def of_moving(*values: Array) -> Any:
-        changed = dict(zip(moving, values, strict=True))
-        return f(*(changed.get(i, x) for i, x in enumerate(operands)))
+        new = iter(values)
+        return f(*jax.tree.unflatten(tree, [next(new) if moves else x for x, moves in pairs]))
 
-    return of_moving, tuple(operands[i] for i in moving)
+    return of_moving, tuple(x for x, moves in pairs if moves)
+
+
+def jvp_of(f: Rule, operands: Any, tangents: Any) -> tuple[Any, Any]:
+    """`jax.jvp`, in only the operands that have a tangent."""
+    g, point = restricted(f, operands, moving_leaves(operands, tangents))
+    return jax.jvp(g, point, tuple(jax.tree.leaves(tangents)))
 
 
 def spread(x: Array, size: int) -> Array:
@@ -268,14 +326,3 @@ def spread(x: Array, size: int) -> Array:
 
 def is_linear(operand: Any) -> bool:
     return isinstance(operand, jax.core.ShapedArray)
-
-
-@functools.lru_cache(maxsize=2048)
-def _jitted(primitive: Primitive, params: Params) -> Rule:
-    return jax.jit(functools.partial(primitive.bind, **dict(params)))
-
-
-@functools.lru_cache(maxsize=256)  # An entry may hold a kernel's source.
-def _trace_route(op: Op, types: Any, options: Options, params: Params) -> Any:
-    route = functools.partial(op.follow_route, Context(options), **dict(params))
-    return jax.make_jaxpr(route)(*types)

@@ -15,26 +15,11 @@ Implementation = Literal["auto", "cudnn", "native", "xla"]
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """As a primitive's parameter, `"auto"` means its route, or past a limit the reference."""
+    """What the user asks for. A `Context` holds what became of it."""
 
     implementation: str = "auto"
     deterministic: bool = False
     workspace_limit: int = 2**28
-
-    def using(self, implementation: str) -> "Options":
-        return dataclasses.replace(self, implementation=implementation)
-
-    @property
-    def provider(self) -> str | None:
-        """What must run the op, in words, unless it may fall back on the reference."""
-        return {"cudnn": "cuDNN", "native": "the kernel"}.get(self.implementation)
-
-    def unless_auto(self) -> "Options":
-        """For the light work around a routine, which `"auto"` lets XLA fuse."""
-        return self.using("xla") if self.implementation == "auto" else self
-
-    def __str__(self) -> str:
-        return self.implementation  # Keeps printed jaxprs short.
 
 
 ambient = jax.make_user_context(Options())

@@ -1,4 +1,4 @@
-"""How ops meet meshes: the types of sharded values, and the division of work into groups."""
+"""How ops meet meshes: the types of sharded values, and the devices that share a call."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
-
-from jax_cudnn_ops.core.errors import UnsupportedError
-
-MAX_ELEMENTS = 2**31 - 1
-"""The most that one cuDNN tensor holds."""
-MAX_BATCH = 65_535
-"""The most items that every layer routine takes."""
 
 
 def explicit_sharding(aval: Any) -> NamedSharding | None:
@@ -45,22 +38,21 @@ def reshape_behind(x: Array, leading: int, shape: Sequence[int]) -> Array:
     return jnp.reshape(x, (*x.shape[:leading], *shape), out_sharding=sharding)
 
 
-def vary_together(operands: Sequence[Array]) -> list[Array]:
-    """Inside `shard_map`, makes all operands vary over the same mesh axes.
+def vary_together(operands: Any) -> Any:
+    """Inside `shard_map`, makes all arrays of a pytree vary over the same mesh axes.
 
     The transpose of the cast is what sums the gradient of a weight that the shards share.
     """
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    union = frozenset().union(*varying)
-    return [
-        x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
-        for x, axes in zip(operands, varying, strict=True)
-    ]
 
+    def axes(x: Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
 
-def vary_trees_together(trees: Any) -> Any:
-    leaves, structure = jax.tree.flatten(trees)
-    return jax.tree.unflatten(structure, vary_together(leaves))
+    def cast(x: Array) -> Array:
+        missing = tuple(sorted(union - axes(x), key=str))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    union = frozenset().union(*map(axes, jax.tree.leaves(operands)))
+    return jax.tree.map(cast, operands)
 
 
 def partitions(axis_context: Any) -> int:
@@ -71,9 +63,9 @@ def partitions(axis_context: Any) -> int:
     return axis_context.num_devices
 
 
-def devices_in_sight(operands: Sequence[Array]) -> int:
+def devices_in_sight(avals: Sequence[Any]) -> int:
     """`partitions`, as far as it shows while tracing."""
-    meshes = [*(jax.typeof(x).sharding.mesh for x in operands), jax.sharding.get_abstract_mesh()]
+    meshes = [*(aval.sharding.mesh for aval in avals), jax.sharding.get_abstract_mesh()]
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[-1])
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
@@ -117,66 +109,3 @@ def _with_auto_axes(f: Callable[..., Any], operands: Any, specs: Callable[[], An
     shardings = jax.tree.map(lambda spec: NamedSharding(explicit.mesh, spec), specs())
     axes = explicit.mesh.explicit_axes
     return jax.sharding.auto_axes(f, axes=axes, out_sharding=shardings)(*operands)
-
-
-def check_size(*arrays: Any) -> None:
-    if any(math.prod(x.shape) > MAX_ELEMENTS for x in arrays):
-        raise UnsupportedError("cuDNN takes under 2^31 elements at once")
-
-
-def map_groups(
-    kernel: Callable[..., Any],
-    operands: Sequence[Array],
-    *,
-    shards: int,
-    elements: int,
-    most_rows: int = MAX_ELEMENTS,
-) -> Any:
-    """Applies `kernel` to equal slices of the leading axis, and stacks the results.
-
-    Args:
-        kernel: takes one slice of each operand. One whose leading axis is 1 goes to every slice.
-        operands: arrays of at least one axis.
-        shards: a divisor of the leading axis. Each of that many devices gets whole slices.
-        elements: the size of the largest tensor before slicing.
-        most_rows: the longest slice that `kernel` takes.
-    """
-    rows = max(x.shape[0] for x in operands)
-    groups = _count_groups(rows, shards, min(most_rows, MAX_ELEMENTS * rows // elements))
-    if groups == 1:
-        return jax.tree.map(lambda y: y[None], kernel(*operands))
-    sliced = [x.reshape(groups, -1, *x.shape[1:]) if x.shape[0] > 1 else x for x in operands]
-    return jax.vmap(kernel, [0 if x.shape[0] > 1 else None for x in operands])(*sliced)
-
-
-def map_items(
-    kernel: Callable[..., Any],
-    operands: Sequence[Array],
-    result_item_size: int = 0,
-    *,
-    shards: int = 1,
-    most_rows: int = MAX_BATCH,
-) -> Any:
-    """`kernel(*operands)` on each shard, in parts of the batch if it is past cuDNN's limits."""
-    elements = max(len(operands[0]) * result_item_size, *(x.size for x in operands))
-    parts = map_groups(kernel, operands, shards=shards, elements=elements, most_rows=most_rows)
-    return jax.tree.map(lambda y: lax.collapse(y, 0, 2), parts)
-
-
-def map_shards(kernel: Callable[[Array], Array], x: Array, shards: int) -> Array:
-    """`kernel(x)` on each shard of the batch, for a kernel that has no limits."""
-    return lax.collapse(jax.vmap(kernel)(x.reshape(shards, -1, *x.shape[1:])), 0, 2)
-
-
-def _count_groups(rows: int, shards: int, most_rows: int) -> int:
-    if most_rows == 0:
-        raise UnsupportedError("cuDNN takes under 2^31 elements at once, and one row holds more")
-    fewest = shards * -(-rows // (shards * most_rows))
-    # Each group is a launch of its own, so a fine division would be slower than the reference.
-    for groups in range(fewest, min(rows, 64 * fewest) + 1, shards):
-        if rows % groups == 0:
-            return groups
-    raise UnsupportedError(
-        f"cuDNN takes under 2^31 elements at once, or {most_rows} of these rows, "
-        f"and {rows} rows do not divide into such parts"
-    )

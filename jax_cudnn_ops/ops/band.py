@@ -1,6 +1,5 @@
 """Ops on bands, which are channels."""
 
-import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -8,15 +7,26 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.dtypes import FLOAT64
-from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.core import FLOAT64, Backend, Implementation, arguments, choose
+from jax_cudnn_ops.ops.common import elementwise
+from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_size
-from jax_cudnn_ops.ops.layout.primitives import Piece, splice
-from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
-from jax_cudnn_ops.ops.pointwise.activation import Activation
+from jax_cudnn_ops.ops.layout.slices import Slice, copy_slices
+from jax_cudnn_ops.ops.pointwise.activation import activate
 from jax_cudnn_ops.ops.reduction.api import mean
+
+
+def _slower_copy(operands: Sequence[Array], band: int, dtype: np.dtype) -> str | None:
+    if dtype == FLOAT64:
+        return "cuDNN's float64 routines are slower than XLA"
+    if band < operands[0].ndim - 1:
+        return "cuDNN only keeps pace with XLA along the last axis"
+    if any(x.shape[band] % 8 for x in operands):
+        return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
+    return None
+
+
+_COPY_BACKENDS = (Backend("cudnn", slower=_slower_copy),)
 
 
 def band_bias(
@@ -50,9 +60,8 @@ def band_bias(
     function = Activation.after(op, activation)
     dtype = function.result_dtype(jnp.result_type(x, bias))
     addends = [x, jnp.expand_dims(bias, [i for i in range(x.ndim) if i != band])]
-    compute = functools.partial(function.apply, addends, dtype)
-    objection = functools.partial(elementwise.objection, addends, dtype)
-    return dispatch(op, compute, [x, bias], implementation, objection)
+    context = choose(op, implementation, elementwise.BACKENDS, [x, bias], addends, dtype)
+    return activate(function, addends, dtype, context)
 
 
 def band_mean(
@@ -132,18 +141,14 @@ def band_concat(
             )
     if max_bands is not None:
         max_bands = arguments.integer(op, "max_bands", max_bands, minimum=0)
-    pieces, size = [], 0
+    slices, size = [], 0
     for x in operands:
         length = x.shape[band] if max_bands is None else min(x.shape[band], max_bands - size)
-        pieces.append(Piece(0, size, length))
+        slices.append(Slice(0, size, length))
         size += length
     dtype = jnp.result_type(*operands)
-
-    def compute(options: Options) -> Array:
-        return splice([x.astype(dtype) for x in operands], pieces, band, size, options)
-
-    objection = functools.partial(_copy_objection, operands, band, dtype)
-    return dispatch(op, compute, operands, implementation, objection)
+    context = choose(op, implementation, _COPY_BACKENDS, operands, operands, band, dtype)
+    return copy_slices([x.astype(dtype) for x in operands], slices, band, size, context)
 
 
 def band_select(
@@ -169,9 +174,8 @@ def band_select(
             f"{op}: the range must satisfy 0 <= start <= stop <= {x.shape[band]} for axis {axis} "
             f"of x {x.shape}, got start={start}, stop={stop}. Count bands from 0, and check axis."
         )
-    compute = functools.partial(splice, [x], [Piece(start, 0, stop - start)], band, stop - start)
-    objection = functools.partial(_copy_objection, [x], band, x.dtype)
-    return dispatch(op, compute, [x], implementation, objection)
+    context = choose(op, implementation, _COPY_BACKENDS, [x], [x], band, x.dtype)
+    return copy_slices([x], [Slice(start, 0, stop - start)], band, stop - start, context)
 
 
 def _bias_hint(x: Array, bias: Array, band: int) -> str:
@@ -180,13 +184,3 @@ def _bias_hint(x: Array, bias: Array, band: int) -> str:
     if band == x.ndim - 1 and x.ndim > 2 and bias.shape == x.shape[1:2]:
         return "For channels-first data pass axis=1."
     return "Pass one value for each band, or another axis."
-
-
-def _copy_objection(operands: Sequence[Array], band: int, dtype: np.dtype) -> str | None:
-    if dtype == FLOAT64:
-        return "cuDNN's float64 routines are slower than XLA"
-    if band < operands[0].ndim - 1:
-        return "cuDNN only keeps pace with XLA along the last axis"
-    if any(x.shape[band] % 8 for x in operands):
-        return "cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
-    return None

@@ -1,6 +1,5 @@
 """Softmax and its logarithm."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +9,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments, sharding
-from jax_cudnn_ops.core import vjp as reserve
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.dtypes import accumulator
-from jax_cudnn_ops.core.primitive import Context
-from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.core.vjp import Arrays, Saved
-from jax_cudnn_ops.ops.common.shapes import type_of
-from jax_cudnn_ops.runtime import legacy
+from jax_cudnn_ops.core import (
+    Backend,
+    BatchOp,
+    Context,
+    CustomVjp,
+    Implementation,
+    Saved,
+    accumulator,
+    arguments,
+    choose,
+    sharding,
+)
+from jax_cudnn_ops.runtime import MAX_ELEMENTS, legacy, map_items
 
 Axes = int | Sequence[int] | None
 
@@ -32,7 +35,7 @@ def softmax(
         >>> print(jco.softmax(jnp.zeros((1, 4))))
         [[0.25 0.25 0.25 0.25]]
     """
-    return _run("softmax", _Softmax(log=False), x, axis, implementation)
+    return _run("softmax", x, axis, implementation)
 
 
 def log_softmax(
@@ -44,56 +47,49 @@ def log_softmax(
         >>> print(jco.log_softmax(jnp.array([0.0, -200.0])))
         [   0. -200.]
     """
-    return _run("log_softmax", _Softmax(log=True), x, axis, implementation)
+    return _run("log_softmax", x, axis, implementation)
 
 
-def _run(op: str, routine: "_Softmax", x: Any, axis: Any, implementation: str | None) -> Array:
+def _run(op: str, x: Any, axis: Any, implementation: str | None) -> Array:
     x = arguments.inexact(arguments.real(op, "x", x))
     axes = sorted(range(x.ndim) if axis is None else arguments.axes(op, axis, x.shape))
+    context, log = choose(op, implementation, BACKENDS, [x]), op == "log_softmax"
+    if context.backend == "xla" or x.size == 0:
+        return _reference(x, log=log, axes=axes)
+    last = list(range(x.ndim - len(axes), x.ndim))
 
-    def compute(options: Options) -> Array:
-        if options.implementation == "xla" or x.size == 0:
-            return routine.over(x, axes)
-        last = list(range(x.ndim - len(axes), x.ndim))
+    def by_rows(x: Array) -> Array:
+        x = jnp.moveaxis(x, axes, last)
+        rows = x.reshape(-1, math.prod(x.shape[axis] for axis in last))
+        return jnp.moveaxis(_softmax(rows, context=context, log=log).reshape(x.shape), last, axes)
 
-        def by_rows(x: Array) -> Array:
-            x = jnp.moveaxis(x, axes, last)
-            rows = x.reshape(-1, math.prod(x.shape[axis] for axis in last))
-            (y,) = reserve.run(routine, [rows], options)
-            return jnp.moveaxis(y.reshape(x.shape), last, axes)
-
-        return sharding.keep_sharded(by_rows, x)
-
-    reason = "cuDNN needs a second pass for rows of minus infinity, and is then slower than XLA"
-    return dispatch(op, compute, [x], implementation, lambda: reason)
+    return sharding.keep_sharded(by_rows, x)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Softmax(reserve.Routine):
-    """Over each row of a matrix."""
+def _reference(x: Array, *, log: bool, axes: Sequence[int] = (1,)) -> Array:
+    function: Any = jax.nn.log_softmax if log else jax.nn.softmax
+    return function(x.astype(accumulator(x.dtype)), tuple(axes)).astype(x.dtype)
 
-    log: bool
 
-    operand_axes = (0,)
+def _forward(context: Context, x: Array, *, training: bool, log: bool) -> tuple[Array, None]:
+    # For a row of minus infinity, cuDNN gives the result of no probability at all.
+    is_undefined = jnp.all(x == -jnp.inf, 1, keepdims=True)
+    return jnp.where(is_undefined, jnp.nan, _call([x], log=log, backward=False)), None
 
-    def over(self, x: Array, axes: Sequence[int]) -> Array:
-        function: Any = jax.nn.log_softmax if self.log else jax.nn.softmax
-        return function(x.astype(accumulator(x.dtype)), tuple(axes)).astype(x.dtype)
 
-    def reference(self, *operands: Array) -> list[Array]:
-        return [self.over(operands[0], [1])]
+def _backward(context: Context, saved: Saved, dy: Array, *, log: bool) -> list[Array]:
+    """dx = y (dy - sum(y dy)), or for the logarithm dx = dy - exp(y) sum(dy)."""
+    return [_call([saved.results, dy], log=log, backward=True)]
 
-    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
-        # For a row of minus infinity, cuDNN gives the result of no probability at all.
-        is_undefined = jnp.all(operands[0] == -jnp.inf, 1, keepdims=True)
-        return [jnp.where(is_undefined, jnp.nan, self._call(operands, backward=False))]
 
-    def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> list[Array]:
-        return [self._call([*saved.results, *cotangents], backward=True)]
+def _call(operands: list[Array], **parameters: Any) -> Array:
+    def kernel(*part: Array) -> Array:
+        return legacy.layer("softmax", part, part[:1], channels_first=True, **parameters)[0]
 
-    def _call(self, operands: Arrays, *, backward: bool) -> Array:
-        def kernel(*part: Array) -> Array:
-            parameters: Any = dict(channels_first=True, log=self.log, backward=backward)
-            return legacy.layer("softmax", part, [type_of(part[0])], **parameters)[0]
+    return map_items(kernel, operands, most_rows=MAX_ELEMENTS)
 
-        return sharding.map_items(kernel, operands, most_rows=sharding.MAX_ELEMENTS)
+
+_SLOWER = "cuDNN needs a second pass for rows of minus infinity, and is then slower than XLA"
+_on_cudnn = CustomVjp("cudnn", "softmax", _reference, _forward, _backward)
+BACKENDS = (Backend("cudnn", _on_cudnn, slower=_SLOWER),)
+_softmax = BatchOp("softmax", _reference, BACKENDS)

@@ -1,9 +1,9 @@
 """Swaps equations of a jaxpr, and of those inside it, for calls of our ops."""
 
 import collections
-import dataclasses
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,11 +11,10 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jax_cudnn_ops.core import settings, sharding
-from jax_cudnn_ops.core.explanation import Decision, Log, active_log
-from jax_cudnn_ops.rewrite.rules import convolution as convolutions
-from jax_cudnn_ops.rewrite.rules import pooling as pools
+from jax_cudnn_ops.core.explanation import active_log, trace_with_records
+from jax_cudnn_ops.rewrite.rules import convolution, pooling
 
-_RULES = {**convolutions.RULES, **pools.RULES}
+_RULES = {**convolution.RULES, **pooling.RULES}
 # Other primitives hold code that may call no op, such as a kernel or a reduction's combiner.
 _ENTERED = {
     "closed_call",
@@ -52,7 +51,7 @@ def rewrite(jaxpr: Jaxpr) -> Jaxpr:
             eqns.append(_enter(eqn))
         elif is_constant:  # XLA folds it. Flax counts a window's pixels so.
             eqns.append(eqn)
-        elif (division := pools.division_to_mean(eqn, readers[eqn.outvars[0]])) and (
+        elif (division := pooling.division_to_mean(eqn, readers[eqn.outvars[0]])) and (
             mean := _replace(eqn, is_mean=True)
         ):
             absorbed.add(id(division))
@@ -81,12 +80,13 @@ def _rewrite_parameter(value: Any) -> Any:
         return value if list(map(id, items)) == list(map(id, value)) else items
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return value
-    known, options = _rewritten.setdefault(value, {}), settings.ambient.value
-    if options not in known or active_log.value is not None:
+    # Under `explain`, each replacement must be traced again, to be listed.
+    known = _rewritten.setdefault(value, {}) if active_log.value is None else {}
+    if (options := settings.ambient.value) not in known:
         inner = value.jaxpr if isinstance(value, ClosedJaxpr) else value
         new = rewrite(inner)
         closed = value.replace(jaxpr=new) if inner is not value else new
-        known.setdefault(options, None if new is inner else closed)
+        known[options] = None if new is inner else closed
     return known[options] or value
 
 
@@ -114,22 +114,22 @@ def _replace(eqn: JaxprEqn, **more: Any) -> JaxprEqn | None:
         avals
     ):
         return None
-    params = tuple({**eqn.params, **more}.items())
+    params, log = tuple({**eqn.params, **more}.items()), active_log.value
     with eqn.ctx.manager:
-        found = _trace(eqn.primitive.name, avals, params, settings.ambient.value)
-    if found is None:
-        return None
-    if (log := active_log.value) is not None:
-        log.decisions.append(
-            dataclasses.replace(found[1], shapes=tuple(a.shape for a in avals[:-1]))
-        )
-    return eqn.replace(primitive=found[0].primitive, params=found[0].params)
+        f = _replacement(eqn.primitive.name, avals, params, settings.ambient.value)
+        if f is None:
+            return None
+        anew = functools.wraps(f)(lambda *operands: f(*operands))
+        (call,) = jax.make_jaxpr(jax.jit(f if log is None else anew))(*avals[:-1]).eqns
+    if log is not None:
+        log.records[-1].shapes = tuple(aval.shape for aval in avals[:-1])
+    return eqn.replace(primitive=call.primitive, params=call.params)
 
 
 @functools.lru_cache(maxsize=1024)
-def _trace(
+def _replacement(
     name: str, avals: tuple[Any, ...], params: Any, options: settings.Options
-) -> tuple[JaxprEqn, Decision] | None:
+) -> Callable[..., Array] | None:
     *inputs, output = avals
     compute = _RULES[name](*inputs, output, **dict(params))
     if compute is None:
@@ -138,8 +138,5 @@ def _trace(
     def accelerated(*operands: Array) -> Array:
         return sharding.keep_type(compute, operands, output)
 
-    # With a log, each op also asks the attached GPU whether it runs the case.
-    with active_log(log := Log()):
-        (eqn,) = jax.make_jaxpr(jax.jit(accelerated))(*inputs).eqns
-    (decision,) = log.decisions
-    return None if decision.implementation == "xla" else (eqn, decision)
+    (record,) = trace_with_records(accelerated, *inputs)
+    return None if record.decision().implementation == "xla" else accelerated

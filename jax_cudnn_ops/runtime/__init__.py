@@ -1,1 +1,6 @@
 """What reaches the GPU: programs, the custom call, cuDNN graphs and kernel launches."""
+
+# ruff: noqa: F401
+from jax_cudnn_ops.runtime.graph import Graph, Value, extreme, where
+from jax_cudnn_ops.runtime.groups import MAX_BATCH, MAX_ELEMENTS, check_size, map_groups, map_items
+from jax_cudnn_ops.runtime.program import Step, View, packed_strides

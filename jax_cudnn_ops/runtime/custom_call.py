@@ -1,25 +1,23 @@
-"""The primitive that stands for one custom call. It exists only inside an op's route.
+"""The primitive that stands for one custom call. It exists only inside a backend's program.
 
 Every buffer is `(groups, elements)`, and the handler runs the program once for each group. `vmap`
 adds groups, and XLA may divide them among devices.
 """
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.runtime import library as native
-from jax_cudnn_ops.runtime import program
+from jax_cudnn_ops.core import Options, UnsupportedError, primitive
+from jax_cudnn_ops.runtime import library, program
 from jax_cudnn_ops.runtime.program import Step, View
 
 ALIGNMENT = 256
@@ -32,36 +30,35 @@ custom_call_p.multiple_results = True
 def run(
     steps: Sequence[Step],
     operands: Sequence[Array],
-    result: ShapeDtypeStruct,
+    results: Any,
     *,
     workspace_bytes: int = 0,
-) -> Array:
-    """Runs `steps`, whose views number the operands and then the result."""
-    return run_many(steps, operands, [result], workspace_bytes=workspace_bytes)[0]
-
-
-def run_many(
-    steps: Sequence[Step],
-    operands: Sequence[Array],
-    results: Sequence[ShapeDtypeStruct],
-    *,
-    workspace_bytes: int = 0,
+    is_estimate: bool = False,
     aliases: tuple[tuple[int, int], ...] = (),
-) -> list[Array]:
-    """`run` with several results. An alias `(i, j)` makes result `j` start as operand `i`."""
+) -> Any:
+    """Runs `steps`, whose views number the operands and then the results.
+
+    Args:
+        steps: cuDNN routines or kernels.
+        operands: arrays.
+        results: a pytree of types, in whose structure the results come back.
+        workspace_bytes: for each group.
+        is_estimate: whether to give cuDNN more workspace if it asks, on the attached GPU.
+        aliases: each `(i, j)` makes result `j` start as operand `i`.
+    """
+    types, tree = jax.tree.flatten(results)
     carries = [
-        Step("carry", [View.packed(buffer, [results[j].size]) for buffer in (i, len(operands) + j)])
+        Step("carry", [View.packed(buffer, [types[j].size]) for buffer in (i, len(operands) + j)])
         for i, j in aliases
     ]
-    # The workspace is a result so that XLA's allocator owns it.
-    buffers = [*((y.dtype, y.size) for y in results), (np.dtype(np.uint8), workspace_bytes)]
     flat = custom_call_p.bind(
         *(x.reshape(1, -1) for x in operands),
         steps=(*carries, *steps),
-        results=tuple(buffers),
+        results=tuple((y.dtype, y.size) for y in types),
+        workspace=(workspace_bytes, is_estimate),
         aliases=aliases,
     )
-    return [y.reshape(result.shape) for y, result in zip(flat, results, strict=False)]
+    return jax.tree.unflatten(tree, map(jnp.reshape, flat, [y.shape for y in types]))
 
 
 def aligned(size: int) -> int:
@@ -80,25 +77,20 @@ def constant(value: float, size: int, dtype: np.dtype) -> Array:
     return jnp.asarray(np.array([value, value + 1], dtype).repeat([size, 1]))
 
 
-def ask_gpu(route: ClosedJaxpr) -> None:
-    """Raises `UnsupportedError` if a call of `route` has no plan on the attached GPU."""
-    for eqn in route.eqns:
-        if eqn.primitive is custom_call_p:
-            avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-            if refusal := native.refusal(encode(eqn.params["steps"], avals)):
-                raise UnsupportedError(f"there is no plan for this case ({refusal.strip()})")
+def encode(steps: Sequence[Step], avals: Sequence[Any], workspace: Any) -> tuple[str, int]:
+    """The `program` attribute for these operands and results, and the bytes of its workspace."""
+    (size, is_estimate), buffers = workspace, [(aval.dtype, aval.shape[1]) for aval in avals]
+    text = program.encode(steps, [*buffers, (np.dtype(np.uint8), size)], groups=avals[0].shape[0])
+    if is_estimate and (needed := library.workspace_needed(text)):
+        return encode(steps, avals, (aligned(needed), is_estimate))
+    return text, size
 
 
-def follow(route: Callable[..., Any], *operands: Array) -> Any:
-    """`route(*operands)`, or `UnsupportedError` before any of it is traced into the caller."""
-    traced, results = jax.make_jaxpr(route, return_shape=True)(*operands)
-    ask_gpu(traced)
-    return jax.tree.unflatten(jax.tree.structure(results), jaxpr_as_fun(traced)(*operands))
-
-
-def encode(steps: Sequence[Step], avals: Sequence[Any]) -> str:
-    buffers = [(aval.dtype, aval.shape[1]) for aval in avals]
-    return program.encode(steps, buffers, groups=avals[0].shape[0])
+def _require_a_plan(eqn: JaxprEqn) -> None:
+    avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    text, _ = encode(eqn.params["steps"], avals, eqn.params["workspace"])
+    if refusal := library.refusal(text):
+        raise UnsupportedError(f"there is no plan for this case ({refusal.strip()})")
 
 
 @custom_call_p.def_abstract_eval
@@ -134,11 +126,13 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> str:
     )
 
 
-def lower(
-    ctx: Any, *operands: mlir.ir.Value, steps: Sequence[Step], results: Any, aliases: Any
-) -> Any:
+def lower(ctx: Any, *operands: Any, steps: Any, results: Any, workspace: Any, aliases: Any) -> Any:
+    text, size = encode(steps, [*ctx.avals_in, *ctx.avals_out], workspace)
+    # The workspace is a last result, so that XLA's allocator owns it.
+    groups = ctx.avals_in[0].shape[0]
+    ctx = ctx.replace(avals_out=[*ctx.avals_out, ShapedArray((groups, size), np.uint8)])
     attributes = {}
-    if ctx.avals_in[0].shape[0] > 1:
+    if groups > 1:
         attributes = {
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
             "sdy.sharding_rule": mlir.ir.Attribute.parse(
@@ -146,13 +140,13 @@ def lower(
             ),
         }
     rule = jax.ffi.ffi_lowering(
-        native.target(step.routine for step in steps),
+        library.target(step.routine for step in steps),
         operand_output_aliases=dict(aliases),
         extra_attributes=attributes,
     )
-    text = encode(steps, [*ctx.avals_in, *ctx.avals_out])
-    return rule(ctx, *operands, program=text, checksum=np.uint32(zlib.crc32(text.encode())))
+    return rule(ctx, *operands, program=text, checksum=np.uint32(zlib.crc32(text.encode())))[:-1]
 
 
+primitive.planners[custom_call_p] = _require_a_plan
 batching.primitive_batchers[custom_call_p] = _batch
 mlir.register_lowering(custom_call_p, lower, platform="cuda")

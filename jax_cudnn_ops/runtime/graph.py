@@ -1,11 +1,11 @@
-"""Private. A cuDNN graph as plain data, which `xla_ffi/cudnn/graph.cc` builds and runs."""
+"""A cuDNN graph as plain data, which `xla_ffi/cudnn/graph.cc` builds and runs."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.core import Options
 from jax_cudnn_ops.runtime import grid
 from jax_cudnn_ops.runtime.program import Step, View
 

@@ -11,7 +11,7 @@ from jax_cudnn_ops.runtime.program import View
 _MAX_BLOCKS = 65_535
 _TILE_ROWS, _NARROWEST_TILE, _WIDEST_TILE = 32, 8, 64
 _ROW = 256
-_SLAB = 2**19
+_STRIP = 2**19
 
 Views = Sequence[View]
 """The views of one launch. The last is the result."""
@@ -25,7 +25,7 @@ def pointwise(views: Views) -> list[Views]:
     return [
         part
         for folded in _fold_long_rows(views)
-        for batch in batches(_stack_slabs(folded))
+        for batch in batches(_stack_strips(folded))
         for part in _cut(batch, 2, _MAX_BLOCKS * _NARROWEST_TILE)
     ]
 
@@ -42,21 +42,21 @@ def _fold_long_rows(views: Views) -> list[Views]:
     return [matrices, [v.narrow(2, run - end, end) for v in views]] if end else [matrices]
 
 
-def slab_height(rows: int, run: int) -> int:
-    """The rows to each matrix, if a tall one is to become a batch of short ones.
+def strip_height(rows: int, run: int) -> int:
+    """The height of the strips into which a tall matrix is cut, to run as a batch of them.
 
     Blocks run down one column of tiles before the next. In a tall matrix that scatters the
     accesses, which costs a tenth of the memory bandwidth.
     """
-    if run <= _WIDEST_TILE or rows * run <= 4 * _SLAB:
+    if run <= _WIDEST_TILE or rows * run <= 4 * _STRIP:
         return rows
-    heights = range(_TILE_ROWS, _SLAB // run + 1, _TILE_ROWS)
+    heights = range(_TILE_ROWS, _STRIP // run + 1, _TILE_ROWS)
     return max((height for height in heights if rows % height == 0), default=rows)
 
 
-def _stack_slabs(views: Views) -> Views:
+def _stack_strips(views: Views) -> Views:
     batch, rows, run = dims = views[-1].dims
-    height = slab_height(rows, run)
+    height = strip_height(rows, run)
     if batch > 1 or height == rows or any(view.dims != dims for view in views):
         return views
     return [

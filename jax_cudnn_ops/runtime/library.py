@@ -1,6 +1,5 @@
 """The compiled module: its registration with XLA, and questions to cuDNN."""
 
-import functools
 import importlib
 import os
 from collections.abc import Iterable
@@ -8,6 +7,8 @@ from types import ModuleType
 from typing import Any
 
 import jax
+
+from jax_cudnn_ops.runtime import device
 
 # Exported artifacts hold these names: a name keeps its meaning in every later release.
 GRAPH_TARGET = "jax_cudnn_ops_cudnn_graph_v1"
@@ -47,23 +48,21 @@ def register(platform: str) -> None:
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
 
 
-@functools.cache
-def attached_gpu() -> jax.Device | None:  # type: ignore[name-defined]
-    try:
-        return jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
-        return None
-
-
 def refusal(program: str) -> str | None:
     """Why the attached GPU cannot run `program`. None if it can, or if there is no GPU.
 
     The plans built to find out are cached for the first execution.
     """
-    if (gpu := attached_gpu()) is None:
+    if not (gpu := device.target()).is_attached:
         return None
     _follow_the_compilation_cache()
-    return module().refusal(program, gpu.local_hardware_id)
+    return module().refusal(program, gpu.ordinal)
+
+
+def workspace_needed(program: str) -> int:
+    """If cuDNN needs more workspace on the attached GPU than `program` has, how much. Else 0."""
+    gpu = device.target()
+    return module().workspace_needed(program, gpu.ordinal) if gpu.is_attached else 0
 
 
 def _follow_the_compilation_cache() -> None:

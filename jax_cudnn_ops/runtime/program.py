@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core import Shape
 
 _BUFFER_ALIGNMENT = 16  # What XLA guarantees, and the most that cuDNN asks for.
 

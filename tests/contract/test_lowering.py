@@ -54,9 +54,8 @@ def test_float64_takes_the_legacy_routines():
     ("dtype", "options", "workspace"),
     [("bfloat16", {}, 0), ("float32", {}, 2**25 + 256), ("float32", {"workspace_limit": 2**25}, 0)],
 )
-def test_workspace_is_capped(dtype, options, workspace, monkeypatch):
-    monkeypatch.setattr("jax_cudnn_ops.runtime.library.attached_gpu", lambda: jax.devices()[0])
-    monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", lambda program: None)
+def test_workspace_is_capped(dtype, options, workspace, attach):
+    attach()
     with jco.options(**options):
         text = lower_for_cuda(
             lambda x: jco.band_mean(x), jax.ShapeDtypeStruct((64, 56, 56, 256), dtype)

@@ -7,10 +7,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
-from support.harness import ROOT, launches, lower_for_cuda
+from support.harness import ROOT, launches, lower_for_cuda, targets
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import backend as dispatch
 
 pytestmark = pytest.mark.cpu
 
@@ -26,7 +25,7 @@ def read_table(section):
     }
 
 
-KERNELS, TABLE = map(read_table, PAGE.read_text().split("## ")[1:])
+AUTO, KERNELS, CUDNN = map(read_table, PAGE.read_text().split("## ")[1:])
 SHAPE = (2, 8, 8, 16)
 
 
@@ -88,31 +87,59 @@ CALLS = {
     ),
     "grid_sample": lambda x, **options: jco.grid_sample(x[..., :4], x[..., :2], **options),
 }
-# For each limit, a call that passes it, given the op's own.
+LOCAL = "sizes to 16, beta from 0.01 and k from 1e-5"
+# For each case that a backend cannot run: words of the error, and such a call, given the op's own.
 PAST = {
-    "no float64": lambda f, x: f(x.astype("float64")),
-    "no float32": lambda f, x: f(x),
-    "head sizes to 256": lambda f, x: f(jnp.tile(x, 17).astype("bfloat16")),
-    "one query and one key": lambda f, x: backward(f)(x[:, :1].astype("bfloat16")),
-    "no projection": lambda f, x: jco.lstm(x[0], weights(x, "lstm", proj_size=4)),
-    "do not fit on the chip": lambda f, x: jco.gru(
-        x[0], [jco.RNNWeights(ones(x, 3072, 16), ones(x, 3072, 1024))]
+    "float64": ("no float64", lambda f, x: f(x.astype("float64"))),
+    "float32": ("no float32", lambda f, x: f(x)),
+    "a head size over 256": (
+        "head sizes to 256",
+        lambda f, x: f(jnp.tile(x, 17).astype("bfloat16")),
     ),
-    "epsilon as a constant": lambda f, x: f(x, epsilon=x.max()),
-    "do not cross an axis_name": lambda f, x: jax.vmap(partial(f, axis_name="i"), axis_name="i")(x),
-    "too wide": lambda f, x: f(jnp.tile(x, 256)),
-    "no float64 gelu": lambda f, x: f(x.astype("float64"), kind="gelu"),
-    "no float64 softplus": lambda f, x: f(x.astype("float64"), kind="softplus"),
-    "up to 2047 labels": lambda f, x: f(x, 2048),
-    "cannot reset a state": lambda f, x: jco.gru(x[0], weights(x, "gru"), resets=x[0, ..., 0]),
-    "projects only to a smaller size": lambda f, x: jco.lstm(x[0], weights(x, "lstm", proj_size=9)),
-    "under 2^31 elements": lambda f, x: f(jnp.broadcast_to(x[0, 0, 0], (1, 2**14, 2**13, 16))),
-    "no window that lies wholly in padding": lambda f, x: f(x, padding=2),
-    "sizes to 16, beta from 0.01 and k from 1e-5": lambda f, x: f(x, size=17),
-    "alpha, beta and k as constants": lambda f, x: f(x, alpha=x.max()),
-    "rate as a constant": lambda f, x: f(x, rate=x.max()),
-    "not deterministic": lambda f, x: backward(f)(x),
-    'only with "bilinear" and "zeros"': lambda f, x: f(x, padding_mode="border"),
+    "the gradient for one query and one key": (
+        "one query and one key",
+        lambda f, x: backward(f)(x[:, :1].astype("bfloat16")),
+    ),
+    "a projection": ("no projection", lambda f, x: jco.lstm(x[0], weights(x, "lstm", proj_size=4))),
+    "weights too large for the chip": (
+        "do not fit on the chip",
+        lambda f, x: jco.gru(x[0], [jco.RNNWeights(ones(x, 3072, 16), ones(x, 3072, 1024))]),
+    ),
+    "a traced `epsilon`": ("epsilon as a constant", lambda f, x: f(x, epsilon=x.max())),
+    "an `axis_name`": (
+        "do not cross an axis_name",
+        lambda f, x: jax.vmap(partial(f, axis_name="i"), axis_name="i")(x),
+    ),
+    "a group of thousands of channels": ("too wide", lambda f, x: f(jnp.tile(x, 256))),
+    "gelu in float64": ("no float64 gelu", lambda f, x: f(x.astype("float64"), kind="gelu")),
+    "softplus in float64": (
+        "no float64 softplus",
+        lambda f, x: f(x.astype("float64"), kind="softplus"),
+    ),
+    "over 2,047 labels": ("up to 2047 labels", lambda f, x: f(x, 2048)),
+    "`resets`": (
+        "cannot reset a state",
+        lambda f, x: jco.gru(x[0], weights(x, "gru"), resets=x[0, ..., 0]),
+    ),
+    "a projection that does not shrink the state": (
+        "projects only to a smaller size",
+        lambda f, x: jco.lstm(x[0], weights(x, "lstm", proj_size=9)),
+    ),
+    "an item of 2^31 elements or more": (
+        "under 2^31 elements",
+        lambda f, x: f(jnp.broadcast_to(x[0, 0, 0], (1, 2**14, 2**13, 16))),
+    ),
+    "a window that lies wholly in padding": ("wholly in padding", lambda f, x: f(x, padding=2)),
+    "a `size` over 16": (LOCAL, lambda f, x: f(x, size=17)),
+    "a `beta` under 0.01": (LOCAL, lambda f, x: f(x, beta=0.009)),
+    "a `k` under 1e-5": (LOCAL, lambda f, x: f(x, k=9e-6)),
+    "a traced coefficient": ("alpha, beta and k as constants", lambda f, x: f(x, alpha=x.max())),
+    "a traced `rate`": ("rate as a constant", lambda f, x: f(x, rate=x.max())),
+    "a deterministic gradient": ("not deterministic", lambda f, x: backward(f)(x)),
+    "any mode other than bilinear with zeros": (
+        'only with "bilinear" and "zeros"',
+        lambda f, x: f(x, padding_mode="border"),
+    ),
 }
 
 
@@ -123,47 +150,49 @@ def call(op):
 def test_every_op_has_a_row():
     functions = (getattr(jco, name) for name in jco.__all__ if name.islower())
     ops = {f.__name__ for f in functions if "implementation" in inspect.signature(f).parameters}
-    assert set(TABLE) == ops - {"options", "custom_activation"} | {"multi_head_attention"}
+    assert (
+        set(AUTO) == set(CUDNN) == ops - {"options", "custom_activation"} | {"multi_head_attention"}
+    )
 
 
-@pytest.mark.parametrize("op", TABLE)
-def test_dtypes(op, dtype, monkeypatch):
-    choose = dispatch._choose
-    monkeypatch.setattr(dispatch, "_choose", lambda *given: choose(*given[:-1], kernel=None))
-    routine, taken, limits = TABLE[op]
-    x = jax.ShapeDtypeStruct(SHAPE, dtype)
+@pytest.mark.parametrize("op", AUTO)
+def test_what_auto_takes(op, dtype):
+    x, listed = jax.ShapeDtypeStruct(SHAPE, dtype), AUTO[op][dtype.itemsize // 4]
     (decision,) = jco.explain(call(op), x)
-    is_listed = ("half" if dtype.itemsize == 2 else dtype.name) in taken
-    assert decision.implementation == ("cudnn" if is_listed else "xla")
-    if f"no {dtype}" not in limits.split("; "):
-        with jco.options(implementation="cudnn"):
-            text = lower_for_cuda(call(op), x)
-        assert (f"\\22{routine}\\22" if dtype == "bfloat16" else "@jax_cudnn_ops_cudnn") in text
-
-
-@pytest.mark.parametrize("op", TABLE)
-def test_kernels(op, dtype):
-    x = jax.ShapeDtypeStruct(SHAPE, dtype)
-    (decision,) = jco.explain(call(op), x)
-    is_taken = op in KERNELS and (op != "batch_norm" or dtype.itemsize == 2)
-    assert (decision.implementation == "native") == is_taken
-    if is_taken:
-        names = [launch["name"] for launch in launches(lower_for_cuda(lambda x: call(op)(x), x))]
+    text = lower_for_cuda(lambda x: call(op)(x), x)
+    first = next(iter(targets(text)), "xla").split("_")[0]
+    assert decision.implementation == first == listed
+    if listed == "native":
         passes = ["forward_sums", "forward"] if op == "batch_norm" else ["forward"]
-        assert names == [f"{KERNELS[op][0]}_{name}" for name in passes]
+        assert [each["entry"] for each in launches(text)] == [
+            f"{KERNELS[op][0]}_{p}" for p in passes
+        ]
+
+
+@pytest.mark.parametrize("op", CUDNN)
+def test_what_cudnn_runs(op, dtype):
+    routine, limits = CUDNN[op]
+    f = partial(lower_for_cuda, call(op), jax.ShapeDtypeStruct(SHAPE, dtype))
+    with jco.options(implementation="cudnn"):
+        if dtype.name in limits.split("; "):
+            with pytest.raises(jco.UnsupportedError):
+                f()
+        else:
+            assert (f"\\22{routine}\\22" if dtype == "bfloat16" else "@jax_cudnn_ops_cudnn") in f()
 
 
 @pytest.mark.parametrize(
     ("implementation", "op", "limit"),
     [
         (implementation, op, limit)
-        for implementation, table in [("cudnn", TABLE), ("native", KERNELS)]
+        for implementation, table in [("cudnn", CUDNN), ("native", KERNELS)]
         for op, (*_, limits) in table.items()
         for limit in filter(None, limits.split("; "))
     ],
 )
 def test_limits(implementation, op, limit):
-    f, x = partial(PAST[limit], call(op)), jax.ShapeDtypeStruct(SHAPE, "float32")
+    words, past = PAST[limit]
+    f, x = partial(past, call(op)), jax.ShapeDtypeStruct(SHAPE, "float32")
     with jax.enable_x64():
         assert "stablehlo" in lower_for_cuda(f, x), '"auto" carries on'
         with (
@@ -171,4 +200,4 @@ def test_limits(implementation, op, limit):
             pytest.raises(jco.UnsupportedError) as caught,
         ):
             lower_for_cuda(f, x)
-    assert limit in str(caught.value)
+    assert words in str(caught.value)

@@ -27,7 +27,7 @@ from support.rows.convolution import conv, conv_transpose
 from support.rows.pointwise import ACTIVATIONS
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import library
 
 PIXELS = ("NHWC", "HWIO", "NHWC")
 
@@ -240,10 +240,10 @@ def test_timed_plans(op, x, kernel, options, dtype, cudnn):
     is_tf32 = (op, dtype) == (jco.conv, "float32")
     tolerance = 2 * TOLERANCES["float16" if is_tf32 else dtype]
     check_against_the_reference(partial(op, **options), inputs, tolerance)
-    built = native.module().plans_built()
+    built = library.module().plans_built()
     text = lower_for_cuda(lambda *inputs: op(*inputs, **options), *inputs)
     assert steps(text) == ["kernel"] * (x[-1] == 3) + ["convolution"]
-    assert native.module().plans_built() <= built + ("activation" in options)
+    assert library.module().plans_built() <= built + ("activation" in options)
 
 
 def test_auto_leaves_plain_depthwise_images_to_xla():

@@ -27,11 +27,10 @@ from support.harness import (
 from support.rows.norm import ROWS
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import vjp as reserve
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.ops.norm.cudnn import Norm
-from jax_cudnn_ops.ops.norm.native_batch import BatchNorm
-from jax_cudnn_ops.ops.pointwise.activation import _KINDS as ACTIVATIONS
+from jax_cudnn_ops.core import Context, Options
+from jax_cudnn_ops.ops.common.activations import KINDS as ACTIVATIONS
+from jax_cudnn_ops.ops.norm import cudnn as cudnn_norms
+from jax_cudnn_ops.ops.norm import native_batch, reference
 
 CENTRED = {
     "batch": (lambda x, *rest: jco.batch_norm(x, *rest, epsilon=1e-6)[0], (0, 1)),
@@ -197,16 +196,19 @@ def test_cudnns_own_routines_run(row, dtype, cudnn):
     assert [name for name in steps(text) if "norm" in name] == ["norm", "norm_backward"]
 
 
-@pytest.mark.parametrize(("cls", "routines"), [(Norm, ["norm"]), (BatchNorm, ["kernel"] * 2)])
-def test_the_relus_mask_is_the_references(cls, routines, cudnn):
+@pytest.mark.parametrize(
+    ("passes", "routines"),
+    [(cudnn_norms.batch_norm, ["norm"]), (native_batch.batch_norm, ["kernel"] * 2)],
+)
+def test_the_relus_mask_is_the_references(passes, routines, cudnn):
     """A forward pass on one may meet a backward pass on the other."""
-    routine = cls("batch", 1e-5, relu=True)
-    operands = [normal((300, 24), "bfloat16"), *normal((2, 1, 24))]
-    forward = partial(reserve._forward, routine=routine, groups=0, training=True)
-    forward = partial(forward, options=Options("cudnn"))
+    norm = reference.Norm("batch", 1e-5, relu=True)
+    operands = [normal((300, 24), "bfloat16"), *normal((2, 1, 24)), None]
+    context = Context("batch_norm", Options(), (passes.backend,))
+    forward = partial(passes._forward, context=context, groups=0, training=True, norm=norm)
     assert steps(lower_for_cuda(forward, *operands)) == routines
-    *results, mask = jax.jit(forward)(*operands)
-    np.testing.assert_array_equal(mask, routine.reference_reserve(operands, results))
+    results, mask = jax.jit(forward)(*operands)
+    np.testing.assert_array_equal(mask, reference.relu_mask(operands, results, norm=norm))
 
 
 @pytest.mark.gpu

@@ -24,7 +24,6 @@ from support.rows.recurrent import run
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.ops.recurrent import cudnn as recurrent_cudnn
-from jax_cudnn_ops.ops.recurrent import native as recurrent_kernel
 
 KINDS = ["lstm", "gru", "tanh", "relu"]
 
@@ -169,7 +168,7 @@ def test_our_kernel_in_one_block_and_in_clusters(kind, batch, hidden, dtype, pre
 
 @pytest.mark.parametrize("precision", ["high", "highest"])
 def test_eight_rows_to_a_block(precision, native, monkeypatch):
-    monkeypatch.setattr(recurrent_kernel, "_BLOCKS_AT_ONCE", 1)
+    monkeypatch.setattr("jax_cudnn_ops.runtime.device.Device.clustered_multiprocessors", 1)
     inputs = problem("lstm", 11, 3, 2, 7)
     check_against_the_oracle_and_the_scan("lstm", inputs, np.arange(11) % 4, precision)
 

@@ -9,9 +9,9 @@ from support import artifacts
 from support.harness import ROOT, TOLERANCES, assert_close, programs
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import library
 
-each_target = pytest.mark.parametrize("target", native.TARGETS)
+each_target = pytest.mark.parametrize("target", library.TARGETS)
 
 
 @each_target

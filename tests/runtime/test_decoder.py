@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from support import artifacts
 from support.harness import ROOT, run_python
 
-from jax_cudnn_ops.runtime import library as native
-from jax_cudnn_ops.runtime import program
+from jax_cudnn_ops.runtime import library, program
 from jax_cudnn_ops.runtime.program import Step, View
 
 BUFFERS = [(np.dtype("float32"), 8), (np.dtype("uint8"), 0)]
@@ -25,7 +24,7 @@ ODD_VALUES = [None, True, -1, 0, 1, 2, 7, 2**31, 2**47, 2**64, 0.5, 1e300, "", "
 
 def compile_call(**attributes):
     types = [jax.ShapeDtypeStruct((1, size), dtype) for dtype, size in BUFFERS]
-    call = jax.ffi.ffi_call(native.TENSOR_TARGET, types)
+    call = jax.ffi.ffi_call(library.TENSOR_TARGET, types)
     return jax.jit(lambda: call(**attributes)).lower().compile()
 
 
@@ -81,7 +80,7 @@ def test_any_damaged_byte_is_an_error(place, change):
 @given(st.integers(0, len(VALID) - 1))
 def test_a_truncated_program_is_an_error(length):
     with pytest.raises(RuntimeError, match="parse error"):
-        native.module().refusal(VALID[:length], 0)
+        library.module().refusal(VALID[:length], 0)
 
 
 @pytest.mark.gpu
@@ -89,7 +88,7 @@ def test_a_gradient_that_goes_nowhere_is_an_error():
     parsed = json.loads(next(p for p in artifacts.stored_programs() if '"wanted":"w"' in p))
     parsed["steps"][0]["plan"]["parameters"]["nodes"] *= 2
     with pytest.raises(ValueError, match="is an output"):
-        native.module().refusal(json.dumps(parsed), 0)
+        library.module().refusal(json.dumps(parsed), 0)
 
 
 def places(value):
@@ -122,11 +121,11 @@ def mutate(text, rng):
 
 def fuzz(count, seed=0):
     """Returns how many of the mutated programs got plans. With no GPU they are only parsed."""
-    native.attached_gpu()  # JAX loads its cuDNN.
+    jax.devices()  # JAX loads its cuDNN.
     corpus, rng, planned = artifacts.stored_programs(), random.Random(seed), 0
     for _ in range(count):
         with contextlib.suppress(IndexError, RuntimeError, ValueError):
-            planned += native.module().refusal(mutate(rng.choice(corpus), rng), 0) is None
+            planned += library.module().refusal(mutate(rng.choice(corpus), rng), 0) is None
     return planned
 
 

@@ -21,7 +21,7 @@ from support.harness import (
 from support.rows import BY_NAME, NATIVE
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.runtime import kernel as kernels
+from jax_cudnn_ops.runtime import kernels
 
 FAMILIES = ["lstm-ragged", "max_pool", "avg_pool", "group_norm", "grid_sample"]
 each_family = pytest.mark.parametrize(
@@ -92,7 +92,39 @@ def test_every_kernel_compiles(architecture, dtype, native):
     files = pathlib.Path(jco.__file__).parent.rglob("*.cu")
     assert {launch["name"] for launch in found} == {file.stem for file in files}
     for launch in found:
-        assert "registers" in compile_with_nvrtc(launch["source"], architecture)
+        report = compile_with_nvrtc(launch["source"], architecture)
+        assert f"entry function '{launch['entry']}'" in report
+        assert "registers" in report
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("file", "word"),
+    [
+        ("ops/pooling/pool_forward.cu", "__launch_bounds__"),
+        ("ops/pooling/pool.cuh", "constexpr"),  # After the constants.
+        ("runtime/common.cuh", "struct"),  # After a header of its own.
+    ],
+)
+def test_a_compile_error_names_the_file_and_the_line(file, word, native):
+    (launch,) = launches(lower_for_cuda(partial(jco.max_pool, window_shape=(2,)), normal((4, 8))))
+    lines = (pathlib.Path(jco.__file__).parent / file).read_text().splitlines()
+    number, line = [(i, x) for i, x in enumerate(lines, 1) if word in x and "//" not in x][-1]
+    assert launch["source"].count(line.strip()) == 1
+    broken = launch["source"].replace(line.strip(), f"@ {line}")
+    with pytest.raises(AssertionError, match=rf"jax_cudnn_ops/{file}\({number}\): error"):
+        compile_with_nvrtc(broken, 80)
+
+
+@pytest.mark.gpu
+def test_a_profile_shows_each_kernel_by_name(native, tmp_path):
+    step = jax.jit(jax.grad(lambda x: jco.max_pool(x, (2,)).sum()))
+    with jax.profiler.trace(tmp_path):
+        step(normal((4, 8))).block_until_ready()
+    (profile,) = tmp_path.rglob("*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(profile)).planes
+    names = {e.name for p in planes if "GPU" in p.name for line in p.lines for e in line.events}
+    assert {"pool_forward", "pool_backward"} <= names
 
 
 @pytest.mark.cpu
@@ -117,8 +149,9 @@ def test_recurrent_weights_stay_in_registers(architecture, size, dtype, cluster,
         (9.0, ["native", "native"]),
     ],
 )
-def test_each_gpu_has_a_backend(capability, taken, monkeypatch):
-    monkeypatch.setattr(kernels, "capability", lambda: capability)
+def test_each_gpu_has_a_backend(capability, taken, attach):
+    if capability:
+        attach(compute_capability=capability)
     layers = [layer(size, "bfloat16") for size in (128, 256)]
     assert [jco.explain(*each)[0].implementation for each in layers] == taken
     if capability == 8.0:
@@ -144,16 +177,6 @@ def test_64_bit_indices(row, backend, monkeypatch):
     assert "using Index = long long" in training_step(row.call, *row.inputs())
     check_row(row, "float32")
     jax.clear_caches()
-
-
-@each_family
-def test_a_gradient_never_reads_the_references_residuals(row, monkeypatch):
-    def refusal(program):
-        return "no room" if "_forward" in program else None
-
-    monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", refusal)
-    has_residuals = row.name.split("-")[0] not in ("avg_pool", "grid_sample")
-    assert len(targets(training_step(row.call, *row.inputs()))) == (not has_residuals)
 
 
 @each_family

@@ -56,10 +56,10 @@ def test_without_the_module_the_cpu_works_and_the_gpu_complains(tmp_path):
         import sys
         sys.modules["jax_cudnn_ops._xla_ffi"] = None
         import jax, numpy as np, jax_cudnn_ops as jco
-        from jax_cudnn_ops.runtime import library as native
+        from jax_cudnn_ops.runtime import device
         cpu, x = jax.devices("cpu")[0], np.ones((1, 2, 8))
         print(jco.item_mean(jax.device_put(x, cpu)))
-        native.attached_gpu = lambda: cpu
+        device.target = lambda: device.Device(ordinal=0)
         try:
             jax.jit(jco.item_mean).trace(x).lower(lowering_platforms=("cuda",))
         except ImportError as error:

@@ -15,8 +15,7 @@ from support.rows.band import join
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.runtime import library as native
-from jax_cudnn_ops.runtime import program
+from jax_cudnn_ops.runtime import library, program
 from jax_cudnn_ops.runtime.graph import Graph
 from jax_cudnn_ops.runtime.program import Step, View
 
@@ -109,7 +108,7 @@ def test_eight_threads_with_one_executable():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_recurrent_layer_is_replayed_on_new_data(dtype):
-    row, count = BY_NAME["lstm-ragged"], native.module().replays
+    row, count = BY_NAME["lstm-ragged"], library.module().replays
     step, before = jax.jit(partial(value_and_pullback, row.call)), count()
     cotangent = normal(row.value(*row.inputs()).shape, dtype)
     for inputs in [row.inputs(dtype, seed) for seed in (0, 1)] * 10:
@@ -120,7 +119,7 @@ def test_a_recurrent_layer_is_replayed_on_new_data(dtype):
 
 
 def test_a_plan_is_built_once():
-    x, count = normal((3, 11, 40)), native.module().plans_built
+    x, count = normal((3, 11, 40)), library.module().plans_built
     before = count()
     jax.jit(lambda x: jco.square(x))(x).block_until_ready()
     assert count() == before + 1
@@ -163,7 +162,7 @@ def test_a_plan_in_tf32_is_refused():
     product, result = graph.inputs[0] @ graph.inputs[1], View.packed(2, (1, 64, 64))
     buffers = [(np.dtype("float32"), 4096)] * 3 + [(np.dtype("uint8"), 0)]
     steps = graph.store(product, result, Options(), exact=True)
-    assert "TF32" in native.refusal(program.encode(steps, buffers, 1))
+    assert "TF32" in library.refusal(program.encode(steps, buffers, 1))
 
 
 def test_a_cudnn_failure_is_an_exception_and_the_process_goes_on():
@@ -171,7 +170,7 @@ def test_a_cudnn_failure_is_an_exception_and_the_process_goes_on():
     buffers = [(np.dtype("float32"), 8)] * 2 + [(np.dtype("uint8"), 0)]
     types = [jax.ShapeDtypeStruct((1, size), dtype) for dtype, size in buffers[1:]]
     call = partial(
-        jax.ffi.ffi_call(native.TENSOR_TARGET, types),
+        jax.ffi.ffi_call(library.TENSOR_TARGET, types),
         program=program.encode([mismatched], buffers, 1),
     )
     with pytest.raises(

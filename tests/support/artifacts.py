@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import library
 from support.harness import ROOT, Row, normal, programs, value_and_pullback, wide
 from support.rows import BY_NAME
 
@@ -25,7 +25,7 @@ ROWS = BY_NAME | {"attention": Row("attention", attention, attention_oracle, ((1
 FOLDER = ROOT / "tests" / "stored"
 # Each artifact gives the results and the gradients of these rows, in float32 unless marked.
 CONTENTS = {
-    native.GRAPH_TARGET: [
+    library.GRAPH_TARGET: [
         "band_bias-relu",
         "band_mean",
         "conv",
@@ -33,7 +33,7 @@ CONTENTS = {
         "layer_norm",
         "attention:float16",
     ],
-    native.TENSOR_TARGET: [
+    library.TENSOR_TARGET: [
         "space_to_depth",
         "max_pool",
         "softmax",
@@ -42,9 +42,9 @@ CONTENTS = {
         "affine_grid",
         "grid_sample",
     ],
-    native.CTC_TARGET: ["ctc_loss-blank_2"],
-    native.RNN_TARGET: ["lstm-ragged"],
-    native.KERNEL_TARGET: ["max_pool-native", "batch_norm-residual-relu-native"],
+    library.CTC_TARGET: ["ctc_loss-blank_2"],
+    library.RNN_TARGET: ["lstm-ragged"],
+    library.KERNEL_TARGET: ["max_pool-native", "batch_norm-residual-relu-native"],
 }
 
 
@@ -57,7 +57,7 @@ def load(target):
 
 def stored_programs():
     return sorted(
-        {text for name in native.TARGETS for text in programs(load(name)[0].mlir_module())}
+        {text for name in library.TARGETS for text in programs(load(name)[0].mlir_module())}
     )
 
 
@@ -91,6 +91,6 @@ def write(target):
 
 
 if __name__ == "__main__":
-    for target in native.TARGETS:
+    for target in library.TARGETS:
         if not (FOLDER / f"{target}.npz").exists():
             write(target)

@@ -6,7 +6,7 @@ Each takes notes that last for one call, and returns what it writes, by the tens
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_ops.ops.ctc import api as ctc
+from jax_cudnn_ops.ops.ctc import reference as ctc
 
 
 def _layer(cell, sizes, clip, x, weights, h, c=None):
@@ -62,7 +62,7 @@ def _rnn(notes, *tensors, roles, cell, sizes, clip, **parameters):
 def _loss_and_gradient(logits, labels, label_counts, frame_counts):
     is_written = jnp.arange(logits.shape[1]) < frame_counts[:, None]
     labels = jnp.where(jnp.arange(labels.shape[1]) < label_counts[:, None], labels, 0)
-    losses, gradient = ctc._with_gradient.reference(logits, is_written, labels, blank=0)
+    losses, gradient = ctc.loss_and_gradient(logits, is_written, labels, blank=0)
     return losses, jnp.where(is_written[..., None], gradient, jnp.nan)
 
 

@@ -13,8 +13,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jax_cudnn_ops.core import primitive
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import custom_call, library
 from support import emulated_layers, emulated_sequences, simulator
 
 # "emulate", or "compile" for real custom calls that XLA can partition but not run.
@@ -23,22 +22,24 @@ mode = jax.make_user_context(None)
 
 def install():
     jax.devices()  # The CPU backend takes FFI types only once it has started.
-    native.register("cpu")
+    library.register("cpu")
     for op in primitive.OPS:
-        if op.route is not None:
-            rule = functools.partial(_lower_op, op)
-            mlir.register_lowering(op.primitive, rule, "cpu", cacheable=op.is_cacheable)
+        rule = functools.partial(_lower_op, op)
+        mlir.register_lowering(op.primitive, rule, "cpu", cacheable=op.is_cacheable)
     mlir.register_lowering(custom_call.custom_call_p, _lower_call, platform="cpu")
 
 
 def _lower_op(op, *args, **params):
-    return (op.lower_route if mode.value else op.lower_reference)(*args, **params)
+    return (op.lower if mode.value else op.lower_reference)(*args, **params)
 
 
-def _lower_call(ctx, *operands, steps, results, aliases):
+def _lower_call(ctx, *operands, **params):
     if mode.value == "compile":
-        return custom_call.lower(ctx, *operands, steps=steps, results=results, aliases=aliases)
-    program = json.loads(custom_call.encode(steps, [*ctx.avals_in, *ctx.avals_out]))
+        return custom_call.lower(ctx, *operands, **params)
+    text, _ = custom_call.encode(
+        params["steps"], [*ctx.avals_in, *ctx.avals_out], params["workspace"]
+    )
+    program = json.loads(text)
     return mlir.lower_fun(jax.vmap(functools.partial(_run, program)))(ctx, *operands)
 
 
@@ -77,7 +78,7 @@ def _run(program, *operands):
             assert buffer >= len(operands), "an operand is read-only"
             assert value.shape == at.shape
             buffers[buffer] = buffers[buffer].at[at].set(value.astype(buffers[buffer].dtype))
-    return buffers[len(operands) :]
+    return buffers[len(operands) : -1]  # The last is the workspace.
 
 
 def _widen(x):

@@ -14,7 +14,7 @@ import numpy as np
 HEADER = pathlib.Path(__file__).with_suffix(".h")
 ENTRY = """
 extern "C" bool Run(void** pointers, int blocks, int threads, int cluster) {
-  return simulator::Launch(kernel, pointers, blocks, threads, cluster);
+  return simulator::Launch(ENTRY, pointers, blocks, threads, cluster);
 }
 """
 FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
@@ -45,9 +45,11 @@ def _run(function, grid, *tensors):
     return [x[MARGIN:-MARGIN] for x in buffers]
 
 
-def launch(tensors, *, name, source, blocks, threads, cluster):
+def launch(tensors, *, name, entry, source, blocks, threads, cluster):
     """Returns each tensor as the kernel leaves it."""
-    run = functools.partial(_run, _compile(source), (blocks, threads, cluster))
+    run = functools.partial(
+        _run, _compile(f"#define ENTRY {entry}\n{source}"), (blocks, threads, cluster)
+    )
     raw = [x.view(np.uint8) for x in tensors]  # A callback's thread does not see `enable_x64`.
     found = jax.pure_callback(run, raw, *raw, vmap_method="sequential")
     return [y.view(x.dtype) for x, y in zip(tensors, found, strict=True)]

@@ -38,20 +38,21 @@ std::string Compile(const std::string& name, const std::string& text) {
   return binary;
 }
 
-// As `Tensor` in kernels/common.cuh.
+// As `Tensor` in runtime/common.cuh.
 struct Argument {
   void* first;
   int64_t group_stride;
 };
 
-// The source defines `kernel`, whose arguments are the tensors. One launch takes all groups.
+// The source defines the function `entry`, whose arguments are the tensors. One launch takes all
+// groups.
 class KernelPlan : public Plan {
  public:
   explicit KernelPlan(const PlanRequest& request)
       : blocks_(Integer(request.parameters.at("blocks"), 1, (int64_t{1} << 31) - 1)),
         threads_(Integer(request.parameters.at("threads"), 1, 1024)),
         cluster_(Integer(request.parameters.at("cluster"), 1, 16)) {
-    AllowFields(request.parameters, {"name", "source", "blocks", "threads", "cluster"});
+    AllowFields(request.parameters, {"name", "entry", "source", "blocks", "threads", "cluster"});
     Require(blocks_ % cluster_ == 0, "the blocks make whole clusters");
     for (const View& tensor : request.tensors) element_bytes_.push_back(tensor.type.bytes);
     CUmodule module;
@@ -59,7 +60,8 @@ class KernelPlan : public Plan {
                       request.parameters.at("source").get<std::string>());
     JCO_DRIVER(cuModuleLoadData, &module, binary_.data());
     module_.reset(module);
-    JCO_DRIVER(cuModuleGetFunction, &function_, module, "kernel");
+    const std::string entry = request.parameters.value("entry", "kernel");
+    JCO_DRIVER(cuModuleGetFunction, &function_, module, entry.c_str());
     if (cluster_ > 1) RequireRoomForACluster();
   }
 

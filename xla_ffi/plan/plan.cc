@@ -15,11 +15,13 @@ void Plan::RunGroups(Launch launch, const Groups& groups) const {
   }
 }
 
+ShortOfWorkspace::ShortOfWorkspace(size_t needed, size_t given)
+    : Unsupported("cuDNN needs " + std::to_string(needed) +
+                  " bytes of workspace, and the call has " + std::to_string(given)),
+      needed(needed) {}
+
 void PlanRequest::NeedWorkspace(size_t bytes) const {
-  if (bytes > workspace_bytes) {
-    throw Unsupported("cuDNN needs " + std::to_string(bytes) +
-                      " bytes of workspace, and the call has " + std::to_string(workspace_bytes));
-  }
+  if (bytes > workspace_bytes) throw ShortOfWorkspace(bytes, workspace_bytes);
 }
 
 Planner* FindPlanner(const Json& routine) {

@@ -32,6 +32,12 @@ class Plan {
   virtual void RunGroups(Launch first, const Groups& groups) const;
 };
 
+struct ShortOfWorkspace : Unsupported {
+  ShortOfWorkspace(size_t needed, size_t given);
+
+  size_t needed;
+};
+
 struct PlanRequest {
   const Json& parameters;
   const Views& tensors;
@@ -39,7 +45,7 @@ struct PlanRequest {
   cudnnHandle_t handle;
   CUstream stream;
 
-  // Throws unless the call has this much workspace.
+  // Throws `ShortOfWorkspace` unless the call has this much workspace.
   void NeedWorkspace(size_t bytes) const;
 };
 

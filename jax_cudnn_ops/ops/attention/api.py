@@ -7,15 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments, sharding
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.ops.attention import cudnn as attention_route
-from jax_cudnn_ops.ops.attention.reference import Band, Operands, attend
+from jax_cudnn_ops.core import Backend, BatchOp, Implementation, Shape, arguments, choose, sharding
+from jax_cudnn_ops.ops.attention import cudnn, reference
+from jax_cudnn_ops.ops.attention.reference import Operands, SlidingWindow
 from jax_cudnn_ops.ops.common.shapes import with_rank
 
 _OP = "dot_product_attention"
+BACKENDS = (Backend("cudnn", cudnn.attend, cudnn.unsupported),)
+_attend = BatchOp("attention", reference.attend, BACKENDS)
 
 
 class AttentionWeights(NamedTuple):
@@ -33,6 +32,11 @@ class AttentionWeights(NamedTuple):
     bk: ArrayLike | None = None
     bv: ArrayLike | None = None
     bo: ArrayLike | None = None
+
+
+AttentionWeights.__module__ = (
+    "jax_cudnn_ops"  # Pickles hold the name, so it must not follow the file.
+)
 
 
 def dot_product_attention(
@@ -83,22 +87,20 @@ def dot_product_attention(
         _check_lengths("query_seq_lengths", query_seq_lengths, batch),
         _check_lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
     )
-    band = _check_band(local_window_size, is_causal)
+    window = _check_window(local_window_size, is_causal)
     factor = _check_scale(scale, size)
     precision = arguments.precision(_OP, None)
+    context = choose(_OP, implementation, BACKENDS, [query, key], query)
 
-    def compute(options: Options) -> Array:
-        def run(query: Array, rest: Any, traced: dict[str, Array]) -> Array:
-            given = Operands(query, *rest), traced.get("scale", factor), band, precision
-            is_plain = options.implementation == "xla"
-            return attend(*given) if is_plain else attention_route.attend(*given, options)
+    def run(query: Array, rest: Any, traced: dict[str, Array]) -> Array:
+        given: Any = Operands(query, *rest), traced.get("scale", factor), window
+        operands, scale, bounds = given if context.backend == "xla" else cudnn.prepare(*given)
+        axes = jax.tree.map(lambda x: 0 if x.shape[0] == batch else None, operands)
+        params = dict(scale=scale, window=bounds, precision=precision)
+        return _attend(operands, context=context, axes=((axes,), 0), **params)[..., :size]
 
-        y = sharding.keep_sharded(run, query, operands[1:], arguments.traced(scale=factor))
-        return y if len(shape) == 4 else y[0]
-
-    return dispatch(
-        _OP, compute, [query, key], implementation, lambda: attention_route.limit(query)
-    )
+    y = sharding.keep_sharded(run, query, operands[1:], arguments.traced(scale=factor))
+    return y if len(shape) == 4 else y[0]
 
 
 def multi_head_attention(
@@ -219,13 +221,13 @@ def _check_lengths(name: str, value: Any, batch: int) -> Array | None:
     return with_rank(lengths, 1)
 
 
-def _check_band(window: Any, is_causal: Any) -> Band:
+def _check_window(window: Any, is_causal: Any) -> SlidingWindow:
     if isinstance(is_causal, jax.core.Tracer):
         raise TypeError(
             f"{_OP}: is_causal must be a static bool, got a traced one. Under jit mark it static."
         )
     if window is None:
-        return Band(None, 0 if is_causal else None)
+        return SlidingWindow(None, 0 if is_causal else None)
     sides = window if arguments.is_sequence(window) else [window] * 2
     if len(sides) != 2:
         raise ValueError(
@@ -233,7 +235,7 @@ def _check_band(window: Any, is_causal: Any) -> Band:
             "Pass two numbers."
         )
     left, right = (arguments.integer(_OP, "local_window_size", side) for side in sides)
-    return Band(left, min(right, 0) if is_causal else right)
+    return SlidingWindow(left, min(right, 0) if is_causal else right)
 
 
 def _check_scale(value: Any, size: Any) -> float | Array:

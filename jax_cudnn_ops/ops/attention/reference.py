@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_ops.core.dtypes import accumulator
+from jax_cudnn_ops.core import accumulator
 
 
 class Operands(NamedTuple):
@@ -20,14 +20,16 @@ class Operands(NamedTuple):
     key_lengths: Array | None = None
 
 
-class Band(NamedTuple):
+class SlidingWindow(NamedTuple):
     """Query `i` sees the keys from `i - left` to `i + right`. None is no bound."""
 
     left: int | None
     right: int | None
 
 
-def attend(operands: Operands, scale: float | Array, band: Band, precision: lax.Precision) -> Array:
+def attend(
+    operands: Operands, *, scale: float | Array, window: SlidingWindow, precision: lax.Precision
+) -> Array:
     """As in `jax.nn`, a query that sees no key gets the mean of all values."""
     query, key, value, bias, *_ = operands
     (batch, queries, heads, size), (_, keys, shared, _) = query.shape, key.shape
@@ -39,22 +41,22 @@ def attend(operands: Operands, scale: float | Array, band: Band, precision: lax.
     logits = lax.collapse(logits, 1, 3) * jnp.asarray(scale, wide)
     if bias is not None:
         logits += bias.astype(wide)
-    if (is_seen := sight(operands, band)) is not None:
+    if (is_seen := visibility(operands, window)) is not None:
         logits = jnp.where(is_seen, logits, -0.7 * jnp.finfo(jnp.float32).max.item())
     weights = jax.nn.softmax(logits).astype(value.dtype).reshape(batch, *grouped, queries, keys)
     y = lax.collapse(einsum("bkgts,bskh->btkgh", weights, value), 2, 4)
     return zero_padding(y, operands.query_lengths)
 
 
-def sight(operands: Operands, band: Band) -> Array | None:
+def visibility(operands: Operands, window: SlidingWindow) -> Array | None:
     """Which keys each query sees, in four axes that broadcast to `(B, N, T, S)`. None is all."""
     queries = jnp.arange(operands.query.shape[1])[None, None, :, None]
     keys = jnp.arange(operands.key.shape[1])[None, None, None, :]
     rules = [] if operands.mask is None else [operands.mask.astype(bool)]
-    if band.left is not None:
-        rules.append(queries - keys <= band.left)
-    if band.right is not None:
-        rules.append(keys - queries <= band.right)
+    if window.left is not None:
+        rules.append(queries - keys <= window.left)
+    if window.right is not None:
+        rules.append(keys - queries <= window.right)
     if operands.key_lengths is not None:
         rules.append(keys < operands.key_lengths[:, None, None, None])
     return functools.reduce(jnp.logical_and, rules) if rules else None

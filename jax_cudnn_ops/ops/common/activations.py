@@ -1,26 +1,100 @@
-"""Each activation and its gradient in cuDNN's terms.
+"""The activations that ops can fuse: in `jax.numpy`, and as nodes of a cuDNN graph.
 
 The graph API's own modes are not all fit for float32. Its tanh and gelu use an instruction good to
 three digits, its elu and softplus lose small results, and its relu passes a gradient at NaN.
 """
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.runtime import legacy
-from jax_cudnn_ops.runtime.graph import Value, where
+from jax_cudnn_ops.core import arguments
+from jax_cudnn_ops.runtime import Value, where
 
+_REFERENCES: dict[str, Callable[[Array, Any], Array]] = {
+    "relu": lambda x, _: jax.nn.relu(x),
+    # As `jax.nn.relu6`, it passes no gradient at either corner.
+    "clipped_relu": lambda x, ceiling: jnp.where(x >= ceiling, ceiling, jax.nn.relu(x)),
+    "elu": jax.nn.elu,
+    "sigmoid": lambda x, _: jax.nn.sigmoid(x),
+    "tanh": lambda x, _: jnp.tanh(x),
+    "silu": lambda x, _: jax.nn.silu(x),
+    "gelu": lambda x, _: jax.nn.gelu(x, approximate=True),
+    "softplus": lambda x, _: jax.nn.softplus(x),
+    "sqrt": lambda x, _: jnp.sqrt(x),
+}
+KINDS = ("identity", *_REFERENCES, "complement")  # The two affine ones are polynomials.
+_DEFAULT_COEFS = {"clipped_relu": 6.0, "elu": 1.0}
 # The tanh form of gelu is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x**2)).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """A checked activation. It is a primitive's parameter unless its `coef` is traced."""
+
+    kind: str
+    coef: float | Array
+
+    @classmethod
+    def parse(cls, op: str, name: str, kind: Any, coef: Any = None) -> "Activation":
+        arguments.choice(op, name, kind, KINDS)
+        if coef is None:
+            return cls(kind, _DEFAULT_COEFS.get(kind, 0.0))
+        if kind not in _DEFAULT_COEFS:
+            raise ValueError(
+                f'{op}: coef must go with "clipped_relu" or "elu", got {kind!r}. Leave it out.'
+            )
+        traced = arguments.scalar(op, "coef", coef)
+        if isinstance(coef, jax.core.Tracer):
+            return cls(kind, traced)
+        if kind == "clipped_relu" and not float(coef) >= 0:
+            raise ValueError(f"{op}: coef must not be negative, got {coef}. Pass the ceiling.")
+        return cls(kind, float(coef))
+
+    @classmethod
+    def after(cls, op: str, kind: Any) -> "Activation":
+        """From another op's `activation=`."""
+        return cls.parse(op, "activation", "identity" if kind is None else kind)
+
+    def result_dtype(self, dtype: np.dtype) -> np.dtype:
+        if self.kind == "identity":
+            return dtype
+        if self.kind in ("relu", "complement"):
+            return jnp.result_type(dtype, 1)
+        return arguments.inexact_dtype(dtype)
+
+    def unsupported(self) -> str | None:
+        if isinstance(self.coef, float) and abs(self.coef) < 1e38:
+            return None
+        return "cuDNN takes coef as a finite constant"
+
+    @property
+    def is_read_off_its_result(self) -> bool:
+        """Whether its slope at `x` is also its slope at `f(x)`, so that `x` need not be kept."""
+        return self.kind in ("identity", "relu")
+
+    def on_graph(self, x: Value) -> Value:
+        return graph_value(self.kind, float(self.coef), x)
+
+    def __call__(self, x: Array) -> Array:
+        coef = self.coef.astype(x.dtype) if isinstance(self.coef, Array) else self.coef
+        return _REFERENCES[self.kind](x, coef)
+
+
 def graph_value(kind: str, coef: float, x: Value) -> Value:
     match kind:
+        case "identity":
+            return x
+        case "complement":
+            return x * -1 + 1
         case "relu":
             return x.apply("RELU_FWD")
         case "clipped_relu":
@@ -71,27 +145,6 @@ def graph_gradient(kind: str, coef: float, x: Value, dy: Value) -> Value:
         case "sqrt":
             return (dy * 0.5).apply("DIV", x.apply("SQRT"))
     raise KeyError(kind)
-
-
-def legacy_value(kind: str, coef: float, x: Array) -> Array:
-    if kind in ("gelu", "softplus"):
-        raise UnsupportedError(f"cuDNN has no float64 {kind}")
-    if kind == "sqrt":
-        return jnp.where(x == 0, x, legacy.op_tensor(kind, x, x))  # cuDNN drops the sign of zero.
-    y = legacy.activation(kind, coef, x)
-    # cuDNN's exp(x) - 1 cancels near zero.
-    return jnp.where((x < 0) & (x > -1e-3), coef * jnp.expm1(x), y) if kind == "elu" else y
-
-
-def legacy_gradient(kind: str, coef: float, x: Array, dy: Array) -> Array:
-    y = legacy_value(kind, coef, x)
-    if kind == "sqrt":
-        return legacy.op_tensor("mul", dy, 0.5 / y)
-    dx = legacy.activation_backward(kind, coef, y, dy, x)
-    # The masks settle the corners and NaN as JAX does.
-    if kind == "relu":
-        return jnp.where(x > 0, dx, 0)
-    return jnp.where((x > 0) & (x < coef), dx, 0) if kind == "clipped_relu" else dx
 
 
 def _series(x: Value, coefficients: Sequence[float]) -> Value:

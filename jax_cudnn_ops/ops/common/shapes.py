@@ -1,4 +1,4 @@
-"""Shape arithmetic that the routes share."""
+"""Shape arithmetic that the families share."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core import Shape
 
 Key = TypeVar("Key")
 

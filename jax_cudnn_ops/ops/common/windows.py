@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_ops.core import arguments, sharding
-from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core import Shape, arguments, sharding
 
 Pairs = tuple[tuple[int, int], ...]
 PerAxis = int | Sequence[int]

@@ -9,14 +9,15 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.core import Backend, Implementation, arguments, choose
+from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis, Window, per_axis
-from jax_cudnn_ops.ops.convolution import primitives
-from jax_cudnn_ops.ops.convolution.cudnn import Convolution, objection
-from jax_cudnn_ops.ops.pointwise.activation import Activation
+from jax_cudnn_ops.ops.convolution import cudnn, primitives
+from jax_cudnn_ops.ops.convolution.reference import Convolution
+from jax_cudnn_ops.ops.pointwise.activation import activate
+
+BACKENDS = (Backend("cudnn", slower=cudnn.slower),)
 
 _LAYOUT_HINT = "The window comes first, and channels_first=True applies to x alone."
 
@@ -77,19 +78,17 @@ def conv(
     function = Activation.after(op, activation)
     dtype = _result_dtype(x, kernel, bias, residual)
     convolution = Convolution(window, groups, arguments.precision(op, precision))
+    case = per_group == 1 < groups, window.strides, window.dilation
+    context = choose(op, implementation, BACKENDS, [x, kernel], *case)
 
-    def compute(options: Options) -> Array:
-        def convolve(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Array:
-            kernel = jnp.flip(kernel, range(len(shape))) if flip_kernel else kernel
-            addends = [] if residual is None else [images.canonical(residual)]
-            addends += [] if bias is None else [with_rank(bias, x.ndim)]
-            operands = [array.astype(dtype) for array in (x, kernel, *addends)]
-            return primitives.fused(convolution, function, operands, options)
+    def convolve(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Array:
+        kernel = jnp.flip(kernel, range(len(shape))) if flip_kernel else kernel
+        addends = [] if residual is None else [images.canonical(residual)]
+        addends += [] if bias is None else [with_rank(bias, x.ndim)]
+        operands = [array.astype(dtype) for array in (x, kernel, *addends)]
+        return primitives.fused(convolution, function, operands, context)
 
-        return images.apply(convolve, x, kernel, bias, residual)
-
-    against = objection(per_group == 1 < groups, window.strides, window.dilation)
-    return dispatch(op, compute, [x, kernel], implementation, lambda: against)
+    return images.apply(convolve, x, kernel, bias, residual)
 
 
 def conv_transpose(
@@ -137,17 +136,16 @@ def conv_transpose(
     bias = _check_bias(op, bias, per_group * groups)
     dtype = _result_dtype(x, kernel, bias)
     convolution = Convolution(window, groups, arguments.precision(op, precision))
+    context = choose(
+        op, implementation, BACKENDS, [x, kernel], False, window.strides, window.dilation
+    )
 
-    def compute(options: Options) -> Array:
-        def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
-            known = dict(w=kernel.astype(dtype), y=x.astype(dtype))
-            y = primitives.solve(convolution, known, options)
-            addends = [y] if bias is None else [y, with_rank(bias, y.ndim)]
-            return Activation.after(op, None).apply(addends, dtype, options.unless_auto())
+    def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
+        y = primitives.solve(convolution, dict(w=kernel.astype(dtype), y=x.astype(dtype)), context)
+        addends = [y] if bias is None else [y, with_rank(bias, y.ndim)]
+        return activate(Activation.after(op, None), addends, dtype, context.if_cudnn_is_required)
 
-        return images.apply(convolve, x, kernel, bias)
-
-    return dispatch(op, compute, [x, kernel], implementation, lambda: None)
+    return images.apply(convolve, x, kernel, bias)
 
 
 def _check_operands(

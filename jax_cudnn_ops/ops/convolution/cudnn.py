@@ -4,25 +4,18 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.dtypes import FLOAT32, accumulator
-from jax_cudnn_ops.core.primitive import Context
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.core.sharding import MAX_BATCH, check_size, map_groups
+from jax_cudnn_ops.core import FLOAT32, Context, Options, Shape, accumulator
 from jax_cudnn_ops.ops.common import windows
+from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.convolution import stem
-from jax_cudnn_ops.ops.pointwise.activation import Activation
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime.graph import Graph
-from jax_cudnn_ops.runtime.program import View
-
-ROLES = ("x", "w", "y")
+from jax_cudnn_ops.ops.convolution.reference import ROLES, Convolution, by_role
+from jax_cudnn_ops.runtime import MAX_BATCH, Graph, View, check_size, custom_call, map_groups
 
 # These lose digits, or carry a NaN beyond its window.
 _INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
@@ -31,44 +24,39 @@ _WORTH_TUNING = 2**16  # Elements. Below it, any plan takes about as long as its
 _SCRATCH, _SPLIT_SUMS = 2**22, 2**26  # Bytes.
 
 
-@dataclasses.dataclass(frozen=True)
-class Convolution:
-    window: windows.Window
-    groups: int
-    precision: lax.Precision
-
-    def __str__(self) -> str:
-        return "x".join(map(str, self.window.shape))  # Keeps printed jaxprs short.
-
-    def shape_of(self, wanted: str, known: Mapping[str, Any]) -> Shape:
-        match wanted:
-            case "x":
-                return known["y"].shape[0], *self.window.sizes, known["w"].shape[-2] * self.groups
-            case "w":
-                return *self.window.shape, known["x"].shape[-1] // self.groups, known["y"].shape[-1]
-        return known["x"].shape[0], *self.window.output_sizes, known["w"].shape[-1]
-
-    def uses_tensor_cores(self, dtype: np.dtype) -> bool:
-        return dtype.itemsize == 2 or (dtype == FLOAT32 and self.precision != lax.Precision.HIGHEST)
-
-    def is_aligned(self, kernel: Any) -> bool:
-        """Whether the tensor cores take the arrays as they are. Those engines also fuse."""
-        has_whole_tiles = kernel.shape[-2] % 8 == kernel.shape[-1] % 8 == 0
-        return has_whole_tiles and self.groups == 1 and self.uses_tensor_cores(kernel.dtype)
-
-    def is_stem(self, kernel: Any) -> bool:
-        """Whether it becomes an aligned one, but for the data gradient."""
-        return self.groups == 1 and stem.is_stem(self.window, kernel)
-
-
-def objection(is_depthwise: bool, strides: Shape, dilation: Shape) -> str | None:
+def slower(is_depthwise: bool, strides: Shape, dilation: Shape) -> str | None:
     if is_depthwise and len(strides) > 1 and max(*strides, *dilation) == 1:
         return "XLA is faster on a 2-D or 3-D depthwise convolution with no stride or dilation"
     return None
 
 
-def by_role(wanted: str, operands: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip((role for role in ROLES if role != wanted), operands, strict=True))
+def _uses_tensor_cores(conv: Convolution, dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2 or (dtype == FLOAT32 and conv.precision != lax.Precision.HIGHEST)
+
+
+def _is_aligned(conv: Convolution, kernel: Any) -> bool:
+    """Whether the tensor cores take the arrays as they are. Those engines also fuse."""
+    has_whole_tiles = kernel.shape[-2] % 8 == kernel.shape[-1] % 8 == 0
+    return has_whole_tiles and conv.groups == 1 and _uses_tensor_cores(conv, kernel.dtype)
+
+
+def solve_stem(
+    context: Context, *operands: Array, conv: Convolution, wanted: str = "y", **fused: Any
+) -> Array | None:
+    """`solve` on the unfolded image, for the forward pass and the kernel's gradient."""
+    known = by_role(wanted, operands[:2])
+    shape = known["w"].shape if "w" in known else conv.shape_of("w", known)
+    if wanted == "x" or conv.groups > 1 or not stem.is_stem(conv.window, shape, operands[0].dtype):
+        return None
+    return solve(context, *operands, conv=conv, wanted=wanted, is_stem=True, **fused)
+
+
+def solve_fused(
+    context: Context, x: Array, w: Array, *addends: Array, conv: Convolution, function: Activation
+) -> Array | None:
+    if not _is_aligned(conv, w):
+        return None
+    return solve(context, x, w, *addends, conv=conv, wanted="y", function=function)
 
 
 def solve(
@@ -77,12 +65,12 @@ def solve(
     conv: Convolution,
     wanted: str,
     function: Activation | None = None,
+    is_stem: bool = False,
 ) -> Array:
     """With a `function`, further operands are added to `y` before it."""
     known = by_role(wanted, operands[:2])
     shapes = {role: x.shape for role, x in known.items()} | {wanted: conv.shape_of(wanted, known)}
     _, padding = conv.window.for_cudnn()
-    is_stem = wanted != "x" and conv.is_stem(ShapeDtypeStruct(shapes["w"], operands[0].dtype))
     x_shape = stem.unfolded_shape(shapes["x"], conv.window) if is_stem else shapes["x"]
 
     def kernel(first: Array, second: Array, *addends: Array) -> Array:
@@ -127,7 +115,7 @@ def _call(
         known = known | {"x": windows.pad(known["x"], padding)}
 
     # Tensor cores want channels last, and the other kernels first.
-    channels_first = not conv.uses_tensor_cores(dtype)
+    channels_first = not _uses_tensor_cores(conv, dtype)
     orders = {role: _order(role, len(shape), channels_first) for role in ROLES}
     inputs = [*(x.transpose(orders[role]) for role, x in known.items()), *addends]
     result = ShapeDtypeStruct([shape[axis] for axis in orders[wanted]], dtype)
@@ -150,18 +138,18 @@ def _call(
         avoid=[_WRONG_3D_DATA_GRADIENT] if (wanted, len(shape)) == ("x", 5) else [],
     )
     kernel = known["w"] if "w" in known else ShapeDtypeStruct(shape, dtype)
-    room = _room(conv, wanted, kernel, [*views[:2], output])
-    workspace_bytes = custom_call.optional_workspace(options, room)
+    wanted_bytes = _workspace(conv, wanted, kernel, [*views[:2], output])
+    workspace_bytes = custom_call.optional_workspace(options, wanted_bytes)
     found = custom_call.run([step], inputs, result, workspace_bytes=workspace_bytes)
     found = found.transpose(np.argsort(orders[wanted]))
     return windows.unpad(found, padding) if wanted == "x" else found
 
 
-def _room(conv: Convolution, wanted: str, kernel: Any, views: Sequence[View]) -> int:
+def _workspace(conv: Convolution, wanted: str, kernel: Any, views: Sequence[View]) -> int:
     """Bytes for a plan to pad or transpose every tensor. An aligned one needs far less."""
     elements = sum(math.prod(v.dims) // v.dims[1] * (v.dims[1] + 7) for v in views)
     copies = _SCRATCH + elements * kernel.dtype.itemsize
-    if not conv.is_aligned(kernel):
+    if not _is_aligned(conv, kernel):
         return copies
     return min(copies, _SPLIT_SUMS if wanted == "w" else _SCRATCH + 8 * kernel.size)
 

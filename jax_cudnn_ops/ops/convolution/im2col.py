@@ -1,6 +1,7 @@
 """`im2col`: every window of an array, written out."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,18 +10,21 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.dtypes import accumulator
-from jax_cudnn_ops.core.linear import LinearMap
-from jax_cudnn_ops.core.primitive import Context
-from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.core import (
+    Backend,
+    Context,
+    Implementation,
+    Shape,
+    accumulator,
+    arguments,
+    choose,
+    linear_op,
+)
 from jax_cudnn_ops.ops.common import windows
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis, Window
-from jax_cudnn_ops.ops.convolution import cudnn as convolution_route
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime.program import Step, View, packed_strides
+from jax_cudnn_ops.ops.convolution import cudnn
+from jax_cudnn_ops.ops.convolution.reference import Convolution
+from jax_cudnn_ops.runtime import Step, View, custom_call, map_items, packed_strides
 
 
 def im2col(
@@ -46,51 +50,54 @@ def im2col(
     op = "im2col"
     x, shape = arguments.array(op, "x", x), windows.window_shape(op, window_shape)
     images = Images.parse(op, "x", x, len(shape), channels_first)
-    patches = _Patches(Window.parse(op, shape, images.sizes, strides, padding, dilation))
-    return dispatch(
-        op,
-        lambda options: images.apply(lambda x: patches(x, options), x),
-        [x],
-        implementation,
-        lambda: "XLA copies windows faster than cuDNN",
-    )
+    window = Window.parse(op, shape, images.sizes, strides, padding, dilation)
+    context = choose(op, implementation, BACKENDS, [x])
+    return images.apply(functools.partial(_im2col, context=context, window=window), x)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Patches(LinearMap):
-    window: Window
+def _reference(x: Array, *, window: Window) -> Array:
+    shape = (x.shape[0], *window.output_sizes, x.shape[-1] * math.prod(window.shape))
+    if 0 in shape:
+        return jnp.zeros_like(x, shape=shape)
+    y = windows.pad(x.astype(accumulator(x.dtype)), window.padding)  # The gradient is a sum.
+    axes = zip(window.output_sizes, window.strides, window.spans, window.dilation, strict=True)
+    for axis, (count, stride, span, dilation) in enumerate(axes, 1):
+        places = [
+            lax.slice_in_dim(y, start, start + (count - 1) * stride + 1, stride, axis)
+            for start in range(0, span, dilation)
+        ]
+        y = jnp.stack(places, -1)
+    return y.reshape(shape).astype(x.dtype)
 
-    def reference(self, x: Array) -> Array:
-        window = self.window
-        shape = (x.shape[0], *window.output_sizes, x.shape[-1] * math.prod(window.shape))
-        if 0 in shape:
-            return jnp.zeros_like(x, shape=shape)
-        y = windows.pad(x.astype(accumulator(x.dtype)), window.padding)  # The gradient is a sum.
-        axes = zip(window.output_sizes, window.strides, window.spans, window.dilation, strict=True)
-        for axis, (count, stride, span, dilation) in enumerate(axes, 1):
-            places = [
-                lax.slice_in_dim(y, start, start + (count - 1) * stride + 1, stride, axis)
-                for start in range(0, span, dilation)
-            ]
-            y = jnp.stack(places, -1)
-        return y.reshape(shape).astype(x.dtype)
 
-    def forward(self, options: Options, x: Array, shape: Shape) -> Array:
-        """A copy from a view in which the windows overlap."""
-        window, x = self.window, windows.pad(x, self.window.padding)
-        item, *steps, _ = packed_strides(x.shape)
-        dims = (*shape[:-1], x.shape[-1], *window.shape)
+def _on_cudnn(context: Context, x: Array, *, window: Window, transposed_to: Shape | None) -> Array:
+    places = math.prod(window.shape)
+    item = transposed_to or (*window.output_sizes, x.shape[-1] * places)
+
+    def copy(x: Array) -> Array:
+        """From a view in which the windows overlap."""
+        x = windows.pad(x, window.padding)
+        batch, *steps, _ = packed_strides(x.shape)
+        dims = (len(x), *window.output_sizes, x.shape[-1], *window.shape)
         between, within = (
             np.multiply(steps, n).tolist() for n in (window.strides, window.dilation)
         )
-        source = View(0, dims, (item, *between, 1, *within))
-        step = Step("transform", [source, View.packed(1, dims)])
-        return custom_call.run([step], [x], ShapeDtypeStruct(shape, x.dtype))
+        step = Step(
+            "transform", [View(0, dims, (batch, *between, 1, *within)), View.packed(1, dims)]
+        )
+        return custom_call.run([step], [x], ShapeDtypeStruct((len(x), *item), x.dtype))
 
-    def transposed(self, options: Options, y: Array, shape: Shape) -> Array:
+    def scatter(y: Array) -> Array:
         """The data gradient of a convolution that picks each place of each channel."""
-        channels, places = shape[-1], math.prod(self.window.shape)
-        picks = jnp.tile(jnp.eye(places, dtype=y.dtype), (1, channels))
-        conv = convolution_route.Convolution(self.window, channels, lax.Precision.HIGHEST)
-        kernel = picks.reshape(*self.window.shape, 1, -1)
-        return convolution_route.solve(Context(options), kernel, y, conv=conv, wanted="x")
+        picks = jnp.tile(jnp.eye(places, dtype=y.dtype), (1, item[-1])).reshape(
+            *window.shape, 1, -1
+        )
+        conv = Convolution(window, item[-1], lax.Precision.HIGHEST)
+        return cudnn.solve(dataclasses.replace(context, devices=1), picks, y, conv=conv, wanted="x")
+
+    kernel = scatter if transposed_to else copy
+    return map_items(kernel, [x], math.prod(item), shards=context.shards(len(x)))
+
+
+BACKENDS = (Backend("cudnn", _on_cudnn, slower="XLA copies windows faster than cuDNN"),)
+_im2col = linear_op("im2col", _reference, BACKENDS)

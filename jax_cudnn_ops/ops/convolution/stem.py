@@ -11,18 +11,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core import Shape
 from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.common.windows import Window
-from jax_cudnn_ops.runtime import kernel as kernels
+from jax_cudnn_ops.runtime import kernels
 
 
-def is_stem(window: Window, kernel: Any) -> bool:
-    *_, columns, channels, features = kernel.shape
+def is_stem(window: Window, kernel: Shape, dtype: Any) -> bool:
+    *_, columns, channels, features = kernel
     is_strided_image = len(window.shape) == 2 and window.strides[1] > 1 == window.dilation[1]
     fills_tiles = channels <= 4 and columns * channels > 16 and features % 8 == 0
     reach = window.sizes[-1] + window.strides[-1] + sum(map(abs, window.padding[-1]))
-    return is_strided_image and fills_tiles and reach < 2**28 and kernel.dtype.itemsize == 2
+    return is_strided_image and fills_tiles and reach < 2**28 and dtype.itemsize == 2
 
 
 def unfold_window(window: Window) -> Window:

@@ -8,7 +8,7 @@
 
 constexpr int kWidth = 8;
 
-extern "C" __global__ void __launch_bounds__(kThreads) kernel(Tensor<const T> x, Tensor<T> y) {
+extern "C" __global__ void __launch_bounds__(kThreads) unfold(Tensor<const T> x, Tensor<T> y) {
   const int thread = blockIdx.x * kThreads + threadIdx.x;
   int line = thread;
   const int channel = TakeDigit<kChannels / kWidth>(line) * kWidth;

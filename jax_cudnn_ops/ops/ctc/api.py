@@ -1,21 +1,27 @@
-"""Connectionist temporal classification: the public functions, the reference and the primitives."""
+"""Connectionist temporal classification: the public functions and their primitives."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments, sharding
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.dtypes import accumulator
-from jax_cudnn_ops.core.primitive import Context, Op
-from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.ops.ctc import cudnn as ctc_route
-from jax_cudnn_ops.ops.ctc.cudnn import NEVER
+from jax_cudnn_ops.core import Backend, Context, Implementation, Op, arguments, choose, sharding
+from jax_cudnn_ops.ops.ctc import cudnn, reference
+from jax_cudnn_ops.ops.ctc.reference import NEVER
+
+BACKENDS = (Backend("cudnn", cudnn.loss),)
+_loss = Op("ctc_loss", reference.loss, BACKENDS)
+_loss.def_batch_by_folding()
+# Its JVP, the second derivative, is the reference's.
+_with_gradient = Op(
+    "ctc_loss_and_gradient",
+    reference.loss_and_gradient,
+    [Backend("cudnn", cudnn.loss_and_gradient)],
+)
+_with_gradient.def_batch_by_folding()
 
 
 def ctc_loss(
@@ -71,12 +77,9 @@ def ctc_loss(
             f"{op}: blank_id must be one of the {classes} classes of logits {logits.shape}, "
             f"got {blank}. Pass one from 0 to {classes - 1}."
         )
-
-    def compute(options: Options) -> Array:
-        losses = functools.partial(_losses, blank=blank % classes, options=options)
-        return sharding.keep_batch_sharded(losses, operands, (logits, 0), result_axes=0)
-
-    return dispatch(op, compute, [logits, labels], implementation, lambda: None)
+    context = choose(op, implementation, BACKENDS, [logits, labels])
+    losses = functools.partial(_losses, blank=blank % classes, context=context)
+    return sharding.keep_batch_sharded(losses, operands, (logits, 0), result_axes=0)
 
 
 def lengths_to_paddings(lengths: ArrayLike, size: int) -> Array:
@@ -113,7 +116,7 @@ def _losses(
     impossible_loss: Array,
     *,
     blank: int,
-    options: Options,
+    context: Context,
 ) -> Array:
     """Settles the rows with no loss to compute. The primitives see those as empty."""
     counts = is_label.sum(1, dtype=jnp.int32)
@@ -126,67 +129,16 @@ def _losses(
     live = (fits & ~invalid)[:, None]
     labels = jnp.where(live & in_label, labels, blank)
     operands = sharding.vary_together([logits, live & is_frame, labels])
-    losses = _loss(*operands, blank=blank, options=options)
+    losses = _loss(*operands, blank=blank, context=context)
     # Rounding may leave a certain label just under zero. Its gradient stays.
     losses -= lax.stop_gradient(jnp.minimum(losses, 0))
     losses = jnp.where(~fits | (losses > -NEVER / 2), impossible_loss.astype(losses.dtype), losses)
     return jnp.where(invalid, jnp.nan, losses)
 
 
-def _reference(logits: Array, is_frame: Array, labels: Array, *, blank: int) -> Array:
-    """The forward algorithm. Each label is padded with blanks, and fits its frames."""
-    logits = jnp.where(is_frame[..., None], logits.astype(accumulator(logits.dtype)), 0)
-    log_probs = jnp.maximum(jax.nn.log_softmax(logits), NEVER)
-    # The states are a blank before each label and after the last.
-    edge = min(1, labels.shape[1]) if isinstance(labels.shape[1], int) else 1
-    states = lax.pad(labels, jnp.int32(blank), [(0, 0, 0), (edge, 1, 1)])
-    emissions = jnp.take_along_axis(log_probs, states[:, None, :], 2, mode="clip")
-    may_skip = states != _shift(states, 2, blank)
-
-    def step(alpha: Array, frame: tuple[Array, Array]) -> tuple[Array, None]:
-        emission, counts = frame
-        skipped = jnp.where(may_skip, _shift(alpha, 2, NEVER), NEVER)
-        arrival = jax.nn.logsumexp(jnp.stack([alpha, _shift(alpha, 1, NEVER), skipped]), 0)
-        return jnp.where(counts[:, None], arrival + emission, alpha), None
-
-    start = jnp.full_like(states, NEVER, log_probs.dtype).at[:, 0].set(0)
-    alpha, _ = lax.scan(step, start, (emissions.swapaxes(0, 1), is_frame.T))
-    from_last = 2 * jnp.sum(labels != blank, 1, keepdims=True) - jnp.arange(states.shape[1])[None]
-    return -jax.nn.logsumexp(jnp.where((from_last == 0) | (from_last == 1), alpha, NEVER), 1)
-
-
-def _shift(x: Array, places: int, fill: float) -> Array:
-    return jnp.pad(x, [(0, 0), (places, 0)], constant_values=fill)[:, : x.shape[1]]
-
-
-def _with_gradient_reference(logits: Array, *rest: Array, blank: int) -> list[Array]:
-    wide = logits.astype(accumulator(logits.dtype))
-    losses, pullback = jax.vjp(lambda x: _reference(x, *rest, blank=blank), wide)
-    return [losses, *pullback(jnp.ones_like(losses))]
-
-
-def _route(context: Context, *operands: Array, blank: int) -> Array:
-    return ctc_route.loss_and_gradient(context, *operands, blank=blank)[0]
-
-
-_INDICES = (jnp.bool_, jnp.int32)
-_loss = Op("ctc_loss", _reference, _route, other_dtypes=_INDICES)
-# cuDNN gives the gradient with the loss. Its JVP, the second derivative, is the reference's.
-_with_gradient = Op(
-    "ctc_loss_and_gradient",
-    _with_gradient_reference,
-    ctc_route.loss_and_gradient,
-    multiple_results=True,
-    other_dtypes=_INDICES,
-)
-
-
+@_loss.def_value_and_jvp
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
+    """d loss = <gradient, d logits>, over a row's own frames. cuDNN gives both in one call."""
     losses, gradient = _with_gradient(*operands, **params)
     tangent = jnp.where(operands[1][..., None], tangents[0], 0)
     return losses, jnp.sum(gradient * tangent.astype(gradient.dtype), (1, 2))
-
-
-_loss.def_value_and_jvp(_jvp)
-_loss.def_batch_by_folding()
-_with_gradient.def_batch_by_folding()

@@ -25,11 +25,11 @@ struct States {
 };
 
 // `scratch` holds (kFrames + 2) * kStates numbers for each row.
-extern "C" __global__ void kernel(Tensor<const unsigned char> marked,
-                                  Tensor<const float> all_log_probs, Tensor<const int> labels,
-                                  Tensor<const int> label_counts, Tensor<const int> frame_counts,
-                                  Tensor<float> losses, Tensor<float> all_gradients,
-                                  Tensor<unsigned char> scratch) {
+extern "C" __global__ void ctc_redo(Tensor<const unsigned char> marked,
+                                    Tensor<const float> all_log_probs, Tensor<const int> labels,
+                                    Tensor<const int> label_counts, Tensor<const int> frame_counts,
+                                    Tensor<float> losses, Tensor<float> all_gradients,
+                                    Tensor<unsigned char> scratch) {
   const long long row = blockIdx.x;
   if (!marked[row]) return;
   const States states{labels + row * kLabels, 2 * label_counts[row] + 1};

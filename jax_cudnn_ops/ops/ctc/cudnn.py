@@ -11,20 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core.dtypes import FLOAT32, FLOAT64
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.primitive import Context
-from jax_cudnn_ops.core.sharding import map_items
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime import kernel as kernels
-from jax_cudnn_ops.runtime.program import Step, View
-
-NEVER = -1e30
-"""Stands for the logarithm of zero, and keeps sums and their gradients finite."""
+from jax_cudnn_ops.core import FLOAT32, FLOAT64, Context, UnsupportedError
+from jax_cudnn_ops.ops.ctc.reference import NEVER
+from jax_cudnn_ops.runtime import Step, View, custom_call, kernels, map_items
 
 _LONGEST_LABEL, _LONGEST_DETERMINISTIC_LABEL, _MOST_FRAMES = 2047, 255, 65_535
 _SHORTEST_PADDING = 16  # With labels padded to under 5, cuDNN writes past its shared memory.
 _SMALLEST_LOG_PROB = -60.0  # cuDNN takes exponentials in float32, which end near -87.
+
+
+def loss(context: Context, *operands: Array, blank: int) -> Array:
+    return loss_and_gradient(context, *operands, blank=blank)[0]
 
 
 def loss_and_gradient(
@@ -52,6 +49,7 @@ def loss_and_gradient(
 
 
 def _group(logits: Array, is_frame: Array, labels: Array, *, blank: int) -> list[Array]:
+    """The gradient is `softmax(logits)` less the share of the alignments that take each class."""
     batch, frames, classes = logits.shape
     size = min(classes, labels.shape[1] + 1)
     rows = jnp.arange(batch)[:, None]
@@ -147,11 +145,12 @@ def _cudnn(logits: Array, labels: Array, label_counts: Array, frame_counts: Arra
         [View(0, dims, strides), *vectors, View(5, dims, strides)],
         dict(longest_label=length, deterministic=length <= _LONGEST_DETERMINISTIC_LABEL),
     )
-    return custom_call.run_many(
+    return custom_call.run(
         [step],
         [logits, joined, label_counts, frame_counts],
         [ShapeDtypeStruct(shape, FLOAT32) for shape in [(batch,), logits.shape]],
         workspace_bytes=custom_call.aligned(4 * batch * _workspace_floats(frames, symbols, length)),
+        is_estimate=True,
     )
 
 

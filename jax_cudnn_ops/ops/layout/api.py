@@ -2,31 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.dtypes import FLOATS
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.primitive import Context, Op
-from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.core.sharding import map_groups, reshape_behind
-from jax_cudnn_ops.ops.common.shapes import collapse, shifted
-from jax_cudnn_ops.ops.layout.primitives import Piece, splice
-from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
+from jax_cudnn_ops.core import FLOATS, Backend, Implementation, Shape, arguments, choose, sharding
+from jax_cudnn_ops.ops.common import elementwise
+from jax_cudnn_ops.ops.layout.permute import permute
+from jax_cudnn_ops.ops.layout.slices import Slice, copy_slices
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime.program import Step, View, packed_strides
 
 _SLOW_PERMUTATION = "cuDNN permutes more slowly than XLA"
+
+
+def _slower_transform(x: Array, order: Shape, widths: Any, dtype: np.dtype) -> str | None:
+    if order != tuple(range(x.ndim)):
+        return _SLOW_PERMUTATION
+    return (
+        "cuDNN pads one axis at a time" if any(map(any, widths)) else elementwise.slower([x], dtype)
+    )
+
+
+_TRANSFORM_BACKENDS = (Backend("cudnn", slower=_slower_transform),)
+_BLOCK_BACKENDS = (Backend("cudnn", slower=_SLOW_PERMUTATION),)
 
 
 def transform(
@@ -57,22 +59,13 @@ def transform(
     promoted = jnp.result_type(x, *factors)
     result_dtype = promoted if dtype is None else _check_dtype(dtype)
     product_dtype = result_dtype if promoted in FLOATS and result_dtype in FLOATS else promoted
-
-    def compute(options: Options) -> Array:
-        y = permute(x, order, options)
-        for axis, (low, high) in enumerate(widths):
-            size = y.shape[axis]
-            y = splice([y], [Piece(0, low, size)], axis, low + size + high, options)
-        return polynomial([[y, *factors]], product_dtype, options).astype(result_dtype)
-
-    def objection() -> str | None:
-        if order != tuple(range(x.ndim)):
-            return _SLOW_PERMUTATION
-        if any(map(any, widths)):
-            return "cuDNN pads one axis at a time"
-        return elementwise.objection([x], jnp.promote_types(promoted, result_dtype))
-
-    return dispatch("transform", compute, [x], implementation, objection)
+    case = x, order, widths, jnp.promote_types(promoted, result_dtype)
+    context = choose("transform", implementation, _TRANSFORM_BACKENDS, [x], *case)
+    y = permute(x, order, context)
+    for axis, (low, high) in enumerate(widths):
+        size = y.shape[axis]
+        y = copy_slices([y], [Slice(0, low, size)], axis, low + size + high, context)
+    return polynomial([[y, *factors]], product_dtype, context).astype(result_dtype)
 
 
 def space_to_depth(
@@ -143,13 +136,10 @@ def _rearrange(
 ) -> Array:
     batch, factors = x.shape[:-3], before.replace(" ", "")
     order = (*range(len(batch)), *(len(batch) + factors.index(f) for f in after.replace(" ", "")))
-
-    def compute(options: Options) -> Array:
-        y = permute(reshape_behind(x, len(batch), [sizes[f] for f in factors]), order, options)
-        image = [math.prod(sizes[f] for f in axis) for axis in after.split()]
-        return reshape_behind(y, len(batch), image)
-
-    return dispatch(op, compute, [x], implementation, lambda: _SLOW_PERMUTATION)
+    context = choose(op, implementation, _BLOCK_BACKENDS, [x])
+    y = permute(sharding.reshape_behind(x, len(batch), [sizes[f] for f in factors]), order, context)
+    image = [math.prod(sizes[f] for f in axis) for axis in after.split()]
+    return sharding.reshape_behind(y, len(batch), image)
 
 
 def _check_images(op: str, x: Any, block: Any, channels_first: bool) -> tuple[Array, int, Shape]:
@@ -203,46 +193,3 @@ def _check_dtype(dtype: Any) -> np.dtype:
     raise TypeError(
         f"transform: dtype must be a numeric type, got {dtype!r}. Pass one such as jnp.bfloat16."
     )
-
-
-def permute(x: Array, order: tuple[int, ...], options: Options) -> Array:
-    return x if order == tuple(range(x.ndim)) else _permute(x, order=order, options=options)
-
-
-def _permute_reference(x: Array, *, order: tuple[int, ...]) -> Array:
-    return jnp.transpose(x, order)
-
-
-def _permute_route(context: Context, x: Array, *, order: tuple[int, ...]) -> Array:
-    # A leading axis that moves is cut into groups too: XLA then puts the groups in their place.
-    def kernel(x: Array) -> Array:
-        shape = tuple(x.shape[axis] for axis in order)
-        source = [packed_strides(x.shape)[axis] for axis in order]
-        # Neighbours merge where the source's strides are in proportion to the packed ones.
-        ratios = [Fraction(a, b) for a, b in zip(source, packed_strides(shape), strict=True)]
-        dims, merged = collapse(shape, ratios)
-        if len(dims) > 8:
-            raise UnsupportedError(f"cuDNN permutes at most 8 axes, not {len(dims)}")
-        strides = [int(r * s) for r, s in zip(merged, packed_strides(dims), strict=True)]
-        ones = max(0, 4 - len(dims))
-        dims, strides = (1,) * ones + dims, [x.size] * ones + strides
-        step = Step("transform", [View(0, dims, tuple(strides)), View.packed(1, dims)])
-        return custom_call.run([step], [x], ShapeDtypeStruct(shape, x.dtype))
-
-    groups = map_groups(kernel, [x], shards=context.shards(x.shape[0]), elements=x.size)
-    return jnp.moveaxis(groups, 0, order.index(0)).reshape([x.shape[axis] for axis in order])
-
-
-_permute = Op("permute", _permute_reference, _permute_route)
-
-
-@_permute.def_linear
-def _permute_transpose(
-    cotangent: Array, x: Any, *, order: tuple[int, ...], options: Options
-) -> Array:
-    return _permute(cotangent, order=tuple(map(order.index, range(len(order)))), options=options)
-
-
-@_permute.def_batch
-def _permute_batch(x: Array, *, order: tuple[int, ...], options: Options) -> Array:
-    return _permute(x, order=(0, *shifted(order)), options=options)

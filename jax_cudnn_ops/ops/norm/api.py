@@ -1,21 +1,18 @@
 """Batch, layer, RMS, instance and group norm: the public functions."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.dtypes import FLOAT32
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.core import FLOAT32, BatchOp, Context, Implementation, arguments, choose
+from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.norm import backends
 from jax_cudnn_ops.ops.norm.call import NormCall
-from jax_cudnn_ops.ops.norm.native_batch import BatchNorm
-from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
 
 
 def batch_norm(
@@ -50,40 +47,17 @@ def batch_norm(
         [-1.  1.] [3.] [4.]
     """
     call = NormCall.parse("batch_norm", x, axis, scale, bias, epsilon, residual, activation)
-    axes = call.other_axes
-    across_devices = None if axis_name is None else "statistics do not cross an axis_name"
+    context = choose(call.op, implementation, backends.BATCH, [call.x], call, axis_name)
 
-    def results(y: Array, *statistics: Array) -> tuple[Array, Array, Array]:
+    def run(call: NormCall) -> tuple[Array, Array, Array]:
+        if axis_name is None and call.is_one_primitive(context):
+            y, *statistics = call.as_matrix(backends.batch_norm, context)
+        else:
+            y, *statistics = call.composed(call.other_axes, context, axis_name=axis_name)
         mean, variance = (lax.stop_gradient(s).reshape(call.feature_shape) for s in statistics)
         return y, mean, variance
 
-    def compute(call: NormCall, options: Options) -> tuple[Array, Array, Array]:
-        if axis_name is None and call.suits_a_routine(options):
-            return results(*call.on_routine("batch", options))
-        return results(*call.composed(axes, options, axis_name=axis_name))
-
-    def on_kernel(call: NormCall, options: Options) -> tuple[Array, Array, Array]:
-        if limit := call.kernel_limit() or across_devices:
-            raise UnsupportedError(limit)
-        if call.x.size == 0:
-            return compute(call, options.using("xla"))
-        return results(*call.on_routine("batch", options, BatchNorm))
-
-    def objection() -> str | None:
-        is_aligned = axes == tuple(range(len(axes))) and math.prod(call.feature_shape) % 8 == 0
-        layout = None if is_aligned else "XLA is faster unless a multiple of 8 channels lie last"
-        return across_devices or layout
-
-    def against_kernel() -> str | None:
-        is_wide = call.x.dtype.itemsize > 2
-        return (
-            call.kernel_limit()
-            or objection()
-            or ("our kernel gains only in 16 bits" if is_wide else None)
-        )
-
-    kernel = on_kernel, against_kernel
-    return call.dispatch(compute, implementation, objection, kernel, replicated=2)
+    return call.keep_sharded(run, replicated=2)
 
 
 def batch_norm_inference(
@@ -109,12 +83,10 @@ def batch_norm_inference(
         "batch_norm_inference", x, axis, scale, bias, epsilon, residual, activation
     )
     call = call.with_parameters(mean=mean, var=var)
-
-    def compute(call: NormCall, options: Options) -> Array:
-        return call.rescale(call.x, call.mean, lax.rsqrt(call.var + call.epsilon), options)
-
-    objection = functools.partial(elementwise.objection, [call.x, call.mean], call.x.dtype)
-    return call.dispatch(compute, implementation, objection)
+    context = choose(call.op, implementation, backends.INFERENCE, [call.x], call)
+    return call.keep_sharded(
+        lambda c: c.rescale(c.x, c.mean, lax.rsqrt(c.var + c.epsilon), context)
+    )
 
 
 def layer_norm(
@@ -131,9 +103,9 @@ def layer_norm(
         >>> print(jco.layer_norm(jnp.array([1000.0, 1001.0]), epsilon=0))
         [-1.  1.]
     """
-    return _over_rows(
-        "layer", NormCall.parse("layer_norm", x, -1, scale, bias, epsilon), implementation
-    )
+    call = NormCall.parse("layer_norm", x, -1, scale, bias, epsilon)
+    context = choose(call.op, implementation, backends.LAYER, [call.x], call)
+    return call.keep_sharded(functools.partial(_over_rows, backends.layer_norm, context))
 
 
 def rms_norm(
@@ -149,9 +121,9 @@ def rms_norm(
         >>> print(jco.rms_norm(jnp.array([2.0, -2.0]), epsilon=0))
         [ 1. -1.]
     """
-    return _over_rows(
-        "rms", NormCall.parse("rms_norm", x, -1, scale, None, epsilon), implementation
-    )
+    call = NormCall.parse("rms_norm", x, -1, scale, None, epsilon)
+    context = choose(call.op, implementation, backends.RMS, [call.x], call)
+    return call.keep_sharded(functools.partial(_over_rows, backends.rms_norm, context))
 
 
 def instance_norm(
@@ -171,7 +143,7 @@ def instance_norm(
     """
     call = NormCall.parse_items("instance_norm", x, axis, scale, bias, epsilon)
     groups = jax.core.max_dim(1, *call.feature_shape)
-    return call.dispatch_groups(NormCall.by_items, implementation, groups)
+    return _over_groups(call, groups, implementation, lambda x: x)
 
 
 def group_norm(
@@ -205,23 +177,28 @@ def group_norm(
     def split(x: Array) -> Array:
         return x.reshape(*x.shape[:band], groups, x.shape[band] // groups, *x.shape[band + 1 :])
 
-    def compute(call: NormCall, options: Options) -> Array:
-        return call.map(split).by_items(options).reshape(call.x.shape)
-
-    return call.dispatch_groups(compute, implementation, groups)
+    return _over_groups(call, groups, implementation, split)
 
 
-def _over_rows(kind: str, call: NormCall, implementation: str | None) -> Array:
-    def compute(call: NormCall, options: Options) -> Array:
-        if call.suits_a_routine(options):
-            return call.on_routine(kind, options)[0]
-        return call.composed(call.features, options, centred=kind == "layer")[0]
+def _over_rows(op: BatchOp, context: Context, call: NormCall) -> Array:
+    if call.is_one_primitive(context):
+        return call.as_matrix(op, context)[0]
+    return call.composed(call.features, context, centred=op is backends.layer_norm)[0]
 
-    def objection() -> str | None:
-        if call.x.dtype != FLOAT32:
-            return "XLA is faster than cuDNN in 16 bits"
-        return (
-            None if call.x.shape[-1] % 8 == 0 else "cuDNN is slow unless rows hold a multiple of 8"
-        )
 
-    return call.dispatch(compute, implementation, objection)
+def _over_groups(call: NormCall, groups: int, implementation: str | None, split: Any) -> Array:
+    """`split` gives an array one axis for the groups, where the channels were."""
+    context = choose(call.op, implementation, backends.GROUP, [call.x], call, groups)
+
+    def by_items(call: NormCall) -> Array:
+        """As a layer norm, since cuDNN's own instance norm gives wrong numbers."""
+        axes = call.other_axes[1:]
+        if not call.is_one_primitive(context):
+            return call.composed(axes, context)[0]
+        bare = NormCall(call.op, call.x, axes, call.epsilon, Activation.after(call.op, None))
+        one = jnp.ones((1,) * call.x.ndim, FLOAT32)
+        return call.rescale(bare.as_matrix(backends.layer_norm, context)[0], 0 * one, one, context)
+
+    if context.backend == "native":
+        return call.keep_sharded(lambda c: c.as_pixels(backends.group_norm, context, groups))
+    return call.keep_sharded(lambda c: by_items(c.map(split)).reshape(c.x.shape))

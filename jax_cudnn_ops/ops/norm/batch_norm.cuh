@@ -1,26 +1,27 @@
 // Batch norm of (pixels, channels), in two launches each way: one takes sums, the other applies
 // them.
 //
-// A block keeps to one slab of channels. It is one of kWalkers, which take the slab's tiles in
-// turn, so that all blocks cross the array together. The sums go from the end to the start: they
-// begin on what the last op left in L2, and leave there what the second launch reads first.
+// A block keeps to the same kTileChannels channels. Their pixels are split among kSplits blocks,
+// which take tiles in turn, so that all blocks cross the array together. The sums go from the end
+// to the start: they begin on what the last op left in L2, and leave there what the second launch
+// reads first.
 //
-// Constants: kPixels, kChannels, kWalkers, kDepth (a thread's pixels in a tile), kRelu
-#include "ops/norm/slab.cuh"
+// Constants: kPixels, kChannels, kSplits, kDepth (a thread's pixels in a tile), kRelu
+#include "ops/norm/tile.cuh"
 
 static_assert(kWidth == 8, "a thread's bits of the relu's mask make one byte");
 
-constexpr int kSlabs = CeilDiv(kChannels, kSlab), kTilePixels = kRows * kDepth;
+constexpr int kChannelTiles = CeilDiv(kChannels, kTileChannels), kTilePixels = kRows * kDepth;
 constexpr int kTiles = CeilDiv(kPixels, kTilePixels);
 
 using Pixel = Vector<T, kWidth>;
 
 enum class Order { kForward, kReversed };
 
-int Walker() { return blockIdx.x / kSlabs; }
-int Slab() { return blockIdx.x % kSlabs * kSlab; }
-int Channel() { return Slab() + Column(); }
-bool HasChannels() { return HasRow() && (kChannels % kSlab == 0 || Channel() < kChannels); }
+int Split() { return blockIdx.x / kChannelTiles; }
+int FirstChannel() { return blockIdx.x % kChannelTiles * kTileChannels; }
+int Channel() { return FirstChannel() + Column(); }
+bool HasChannels() { return HasRow() && (kChannels % kTileChannels == 0 || Channel() < kChannels); }
 
 // This thread's part of an array with an entry for each channel.
 Vector<Wide, kWidth> Own(Tensor<const Wide> entries) {
@@ -31,7 +32,7 @@ Vector<Wide, kWidth> Own(Tensor<const Wide> entries) {
 template <Order order, typename Fetch, typename Use>
 void ForEachPixel(Fetch fetch, Use use) {
   if (!HasChannels()) return;
-  for (int turn = Walker(); turn < kTiles; turn += kWalkers) {
+  for (int turn = Split(); turn < kTiles; turn += kSplits) {
     const int first = (order == Order::kForward ? turn : kTiles - 1 - turn) * kTilePixels + Row();
     const long long at = 1LL * first * kChannels + Channel(), step = 1LL * kRows * kChannels;
     const auto exists = [&](int i) {
@@ -49,11 +50,11 @@ void ForEachPixel(Fetch fetch, Use use) {
   }
 }
 
-// Copies `shared.sums` to this block's place in two arrays of (walkers, channels).
-void Report(const SlabSums& shared, Tensor<Wide> first, Tensor<Wide> second) {
-  for (int i = threadIdx.x; i < kSlab && Slab() + i < kChannels; i += kThreads) {
-    first[1LL * Walker() * kChannels + Slab() + i] = shared.sums[0][i];
-    second[1LL * Walker() * kChannels + Slab() + i] = shared.sums[1][i];
+// Copies `shared.sums` to this block's place in two arrays of (splits, channels).
+void Report(const ChannelSums& shared, Tensor<Wide> first, Tensor<Wide> second) {
+  for (int i = threadIdx.x; i < kTileChannels && FirstChannel() + i < kChannels; i += kThreads) {
+    first[1LL * Split() * kChannels + FirstChannel() + i] = shared.sums[0][i];
+    second[1LL * Split() * kChannels + FirstChannel() + i] = shared.sums[1][i];
   }
 }
 

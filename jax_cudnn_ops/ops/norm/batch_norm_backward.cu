@@ -2,9 +2,9 @@
 #include "ops/norm/batch_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    kernel(Tensor<const T> x, Tensor<const T> dy, Tensor<const unsigned char> mask,
-           Tensor<const Wide> means, Tensor<const Wide> gains, Tensor<const Wide> tilts,
-           Tensor<const Wide> levels, Tensor<T> dx) {
+    batch_norm_backward(Tensor<const T> x, Tensor<const T> dy, Tensor<const unsigned char> mask,
+                        Tensor<const Wide> means, Tensor<const Wide> gains,
+                        Tensor<const Wide> tilts, Tensor<const Wide> levels, Tensor<T> dx) {
   const auto mean = Own(means), gain = Own(gains), tilt = Own(tilts), level = Own(levels);
   struct Inputs {
     Pixel x, dy;

@@ -1,11 +1,12 @@
-// With `g` for the gradient before the relu: each walker's sums of `g` and of `g * (x - mean)`.
+// With `g` for the gradient before the relu: each split's sums of `g` and of `g * (x - mean)`.
 // It is also the residual's gradient. With kHasAddend, that of `y` is `dy + addend`.
 #include "ops/norm/batch_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    kernel(Tensor<const T> x, Tensor<const T> dy, Tensor<const unsigned char> mask,
-           Tensor<const T> addend, Tensor<const Wide> means, Tensor<T> dresidual,
-           Tensor<Wide> gradient_sums, Tensor<Wide> product_sums) {
+    batch_norm_backward_sums(Tensor<const T> x, Tensor<const T> dy,
+                             Tensor<const unsigned char> mask, Tensor<const T> addend,
+                             Tensor<const Wide> means, Tensor<T> dresidual,
+                             Tensor<Wide> gradient_sums, Tensor<Wide> product_sums) {
   const auto mean = Own(means);
   struct Inputs {
     Pixel x, dy;
@@ -33,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     if (kHasResidual) Store(dresidual + at, Pack<T>(g));
   });
 
-  SlabSums& shared = SharedMemory<SlabSums>();
+  ChannelSums& shared = SharedMemory<ChannelSums>();
   SumOverRows(shared, 0, sums, products);
   Report(shared, gradient_sums, product_sums);
 }

@@ -2,9 +2,9 @@
 #include "ops/norm/batch_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    kernel(Tensor<const T> x, Tensor<const T> residual, Tensor<const Wide> shifts,
-           Tensor<const Wide> gains, Tensor<const Wide> lifts, Tensor<T> y,
-           Tensor<unsigned char> mask) {
+    batch_norm_forward(Tensor<const T> x, Tensor<const T> residual, Tensor<const Wide> shifts,
+                       Tensor<const Wide> gains, Tensor<const Wide> lifts, Tensor<T> y,
+                       Tensor<unsigned char> mask) {
   const auto shift = Own(shifts), gain = Own(gains), lift = Own(lifts);
   struct Inputs {
     Pixel x, residual;

@@ -1,11 +1,11 @@
-// Each walker's count, a shift near its mean, and the sums of its distances from that shift and of
+// Each split's count, a shift near its mean, and the sums of its distances from that shift and of
 // their squares. So the variance never comes from a difference of large numbers.
 #include "ops/norm/batch_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    kernel(Tensor<const T> x, Tensor<Wide> counts, Tensor<Wide> shifts, Tensor<Wide> distances,
-           Tensor<Wide> squared_distances) {
-  SlabSums& shared = SharedMemory<SlabSums>();
+    batch_norm_forward_sums(Tensor<const T> x, Tensor<Wide> counts, Tensor<Wide> shifts,
+                            Tensor<Wide> distances, Tensor<Wide> squared_distances) {
+  ChannelSums& shared = SharedMemory<ChannelSums>();
 
   // A thread has few elements, so it can measure them from the first.
   Channels own = {}, sums = {}, squares = {};
@@ -24,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   Channels ones, totals;
   for (int i = 0; i < kWidth; ++i) ones[i] = count, totals[i] = count * own[i] + sums[i];
   SumOverRows(shared, 0, ones, totals);
-  for (int i = threadIdx.x; i < kSlab; i += kThreads) shared.sums[1][i] /= shared.sums[0][i];
+  for (int i = threadIdx.x; i < kTileChannels; i += kThreads)
+    shared.sums[1][i] /= shared.sums[0][i];
   __syncthreads();
   Report(shared, counts, shifts);
   for (int i = 0; i < kWidth; ++i) {

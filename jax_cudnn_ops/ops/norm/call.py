@@ -1,7 +1,6 @@
-"""One call of a norm: its checked arguments, and their way to a routine or to the formulas."""
+"""One call of a norm: its checked arguments, and their way to a primitive or to the formulas."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,22 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_ops.core import arguments, sharding
-from jax_cudnn_ops.core import vjp as reserve
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.backend import Kernel, Objection, dispatch
-from jax_cudnn_ops.core.dtypes import FLOAT32, FLOAT64, accumulator
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.core import FLOAT64, BatchOp, Context, Shape, accumulator, arguments, sharding
+from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import kept
-from jax_cudnn_ops.ops.norm import native_group as group_norm_kernel
-from jax_cudnn_ops.ops.norm import reference as norm_formulas
-from jax_cudnn_ops.ops.norm.cudnn import Norm
-from jax_cudnn_ops.ops.pointwise.activation import Activation
+from jax_cudnn_ops.ops.norm import reference
+from jax_cudnn_ops.ops.norm.reference import Norm
+from jax_cudnn_ops.ops.norm.rescale import rescale
+from jax_cudnn_ops.ops.pointwise.activation import activate
 
 Axes = tuple[int, ...]
-Compute = Callable[["NormCall", Options], Any]
-_BY_LAYER_NORM = "XLA is faster than a layer norm between transposes"
 _ARRAYS = ("x", "scale", "bias", "residual", "mean", "var")
 
 
@@ -109,127 +101,75 @@ class NormCall:
     def map(self, f: Callable[[Array], Array]) -> "NormCall":
         return dataclasses.replace(self, **jax.tree.map(f, self._arrays()))
 
-    def dispatch(
-        self,
-        compute: Compute,
-        implementation: str | None,
-        objection: Objection,
-        kernel: tuple[Compute, Objection] | None = None,
-        *,
-        replicated: int = 0,
-    ) -> Any:
-        def run(compute: Compute, options: Options) -> Any:
-            def on_arrays(x: Array, arrays: dict[str, Any]) -> Any:
-                return compute(dataclasses.replace(self, **arrays), options)
+    def keep_sharded(self, f: Callable[["NormCall"], Any], replicated: int = 0) -> Any:
+        """`f(self)`, for a result sharded as `x`, and so many more that are not."""
 
-            arrays = self._arrays() | arguments.traced(epsilon=self.epsilon)
-            return sharding.keep_sharded(on_arrays, self.x, arrays, replicated=replicated)
+        def on_arrays(x: Array, arrays: dict[str, Any]) -> Any:
+            return f(dataclasses.replace(self, **arrays))
 
-        return dispatch(
-            self.op,
-            functools.partial(run, compute),
-            [self.x],
-            implementation,
-            lambda: self._limit() or objection(),
-            kernel and Kernel(functools.partial(run, kernel[0]), kernel[1]),
+        arrays = self._arrays() | arguments.traced(epsilon=self.epsilon)
+        return sharding.keep_sharded(on_arrays, self.x, arrays, replicated=replicated)
+
+    def why_no_graph(self) -> str | None:
+        """Why cuDNN's norm graphs cannot serve. Under `"cudnn"` the formulas then run on cuDNN."""
+        if self.x.dtype == FLOAT64:
+            return "cuDNN's norms take no float64"
+        return None if isinstance(self.epsilon, float) else "cuDNN takes epsilon as a constant"
+
+    def is_one_primitive(self, context: Context) -> bool:
+        has_graph = context.backend == "cudnn" and self.why_no_graph() is None
+        return self.x.size > 0 and (context.backend == "native" or has_graph)
+
+    def composed(self, axes: Axes, context: Context, **keywords: Any) -> tuple[Array, Array, Array]:
+        keywords |= dict(
+            epsilon=self.epsilon, function=self.function, context=context.if_cudnn_is_required
         )
+        return reference.normalise(self.x, axes, self.scale, self.addends, **keywords)
 
-    def dispatch_groups(self, compute: Compute, implementation: str | None, groups: int) -> Any:
-        """For a group norm."""
-
-        def against_kernel() -> str | None:
-            is_last = self.features == (self.x.ndim - 1,)
-            layout = None if is_last else "the kernel wants the channels last"
-            return self._group_limit(groups) or layout
-
-        kernel = functools.partial(NormCall._on_group_kernel, groups=groups), against_kernel
-        return self.dispatch(compute, implementation, lambda: _BY_LAYER_NORM, kernel)
-
-    def kernel_limit(self) -> str | None:
-        return None if isinstance(self.epsilon, float) else "the kernel takes epsilon as a constant"
-
-    def suits_a_routine(self, options: Options) -> bool:
-        return options.implementation != "xla" and self.x.size > 0 and self._limit() is None
-
-    def composed(self, axes: Axes, options: Options, **keywords: Any) -> tuple[Array, Array, Array]:
-        return norm_formulas.normalise(
-            self.x,
-            axes,
-            self.scale,
-            self.addends,
-            epsilon=self.epsilon,
-            function=self.function,
-            options=options,
-            **keywords,
-        )
-
-    def rescale(self, x: Array, mean: Array, factor: Array, options: Options) -> Array:
+    def rescale(self, x: Array, mean: Array, factor: Array, context: Context) -> Array:
         factor = factor if self.scale is None else factor * self.scale
-        return norm_formulas.rescale(x, mean, factor, self.addends, self.function, x.dtype, options)
+        return rescale(x, mean, factor, self.addends, self.function, x.dtype, context)
 
-    def by_items(self, options: Options) -> Array:
-        """Keeps the batch and the features apart. cuDNN's own instance norm gives wrong numbers."""
-        axes = self.other_axes[1:]
-        if not self.suits_a_routine(options):
-            return self.composed(axes, options)[0]
-        bare = NormCall(self.op, self.x, axes, self.epsilon, Activation.after(self.op, None))
-        one = jnp.ones((1,) * self.x.ndim, FLOAT32)
-        return self.rescale(bare.on_routine("layer", options)[0], 0 * one, one, options)
-
-    def on_routine(self, kind: str, options: Options, cls: type[Norm] = Norm) -> list[Array]:
+    def as_matrix(self, op: BatchOp, context: Context) -> tuple[Array, Array, Array]:
         """Returns `y`, the mean and the variance, by way of a matrix with a column a feature."""
         order, channels = [*self.other_axes, *self.features], math.prod(self.feature_shape)
+        kind = op.name.removesuffix("_norm")
         spare = -channels % 8 if kind == "batch" else 0
 
         def arrange(x: Array) -> Array:
             matrix = x.transpose(order).reshape(-1, channels)
             return jnp.pad(matrix, [(0, 0), (0, spare)]) if spare else matrix
 
-        def parameter(given: Array | None, default: float) -> Array:
-            shape = kept(self.x.shape, self.other_axes)
-            wide = accumulator(self.x.dtype)
-            return arrange(jnp.full(shape, default, wide) if given is None else given)
-
         relu = kind == "batch" and self.function.kind == "relu"
-        residual = [] if self.residual is None else [self.residual]
-        operands = [arrange(self.x), parameter(self.scale, 1), parameter(self.bias, 0)]
-        if relu:  # Only a relu takes the residual into the routine.
-            operands += map(arrange, residual)
+        residual = self.residual if relu else None  # Only a relu takes it into the kernel.
+        operands = jax.tree.map(arrange, (self.x, *self._scale_and_bias(), residual))
         sizes = [self.x.shape[axis] for axis in self.other_axes[1:] if kind == "batch"]
-        image = math.prod(sizes[:-1]), math.prod(sizes[-1:])
-        routine = cls(kind, float(self.epsilon), relu, len(operands) == 4, image)
-        y, mean, _, variance = (a[..., :channels] for a in reserve.run(routine, operands, options))
+        norm = Norm(kind, float(self.epsilon), relu, (math.prod(sizes[:-1]), math.prod(sizes[-1:])))
+        rows = None if kind == "batch" else 0
+        results = op(*operands, context=context, axes=((rows, None, None, None), rows), norm=norm)
+        y, mean, _, variance = (a[..., :channels] for a in results)
         y = y.reshape([self.x.shape[axis] for axis in order]).transpose(np.argsort(order))
         if not relu:
-            on_cudnn = options.implementation == "cudnn"
-            y = self.function.apply(
-                [y, *residual], y.dtype, options if on_cudnn else Options("xla")
-            )
-        return [y, mean, variance]
+            addends = jax.tree.leaves([y, self.residual])
+            y = activate(self.function, addends, y.dtype, context.if_cudnn_is_required)
+        return y, mean, variance
 
-    def _on_group_kernel(self, options: Options, groups: int) -> Array:
-        if limit := self._group_limit(groups):
-            raise UnsupportedError(limit)
-        (band,), (channels,) = self.features, self.feature_shape
+    def as_pixels(self, op: BatchOp, context: Context, num_groups: int) -> Array:
+        """Returns `y`, by way of `(N, pixels, C)`."""
+        (band,) = self.features
         x = jnp.moveaxis(self.x, band, -1)
-        parameters = [
-            jnp.full(channels, default, accumulator(x.dtype)) if given is None else given.ravel()
-            for given, default in [(self.scale, 1), (self.bias, 0)]
-        ]
-        routine = group_norm_kernel.GroupNorm(groups, float(self.epsilon), self.function)
-        pixels = x.reshape(len(x), math.prod(x.shape[1:-1]), channels)
-        (y,) = reserve.run(routine, [pixels, *parameters], options)
+        pixels = x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])
+        operands = pixels, *(a.ravel() for a in self._scale_and_bias())
+        params = dict(num_groups=num_groups, epsilon=self.epsilon, function=self.function)
+        y = op(*operands, context=context, axes=((0, None, None), 0), **params)
         return jnp.moveaxis(y.reshape(x.shape), -1, band)
 
-    def _group_limit(self, groups: int) -> str | None:
-        (channels,) = self.feature_shape
-        return self.kernel_limit() or group_norm_kernel.limit(self.x.dtype, channels, groups)
+    def _scale_and_bias(self) -> list[Array]:
+        shape, wide = kept(self.x.shape, self.other_axes), accumulator(self.x.dtype)
+        pairs = (self.scale, 1), (self.bias, 0)
+        return [
+            jnp.full(shape, default, wide) if given is None else given for given, default in pairs
+        ]
 
     def _arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ARRAYS}
-
-    def _limit(self) -> str | None:
-        """Why the norm routines cannot serve. Under `"cudnn"` the formulas then run on cuDNN."""
-        if self.x.dtype == FLOAT64:
-            return "cuDNN's norms take no float64"
-        return None if isinstance(self.epsilon, float) else "cuDNN takes epsilon as a constant"

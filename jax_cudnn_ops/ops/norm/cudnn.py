@@ -6,150 +6,97 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import sharding
-from jax_cudnn_ops.core import vjp as reserve
-from jax_cudnn_ops.core.dtypes import FLOAT32
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.primitive import Context
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.core.vjp import Arrays, Saved
-from jax_cudnn_ops.ops.common.shapes import kept, type_of
-from jax_cudnn_ops.ops.norm.reference import normalise
-from jax_cudnn_ops.ops.pointwise.activation import Activation
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime.graph import Graph, Value
-from jax_cudnn_ops.runtime.program import View
+from jax_cudnn_ops.core import FLOAT32, Context, CustomVjp, Options, Saved, UnsupportedError
+from jax_cudnn_ops.ops.common.shapes import kept
+from jax_cudnn_ops.ops.norm import reference
+from jax_cudnn_ops.ops.norm.reference import Norm, Normalised
+from jax_cudnn_ops.runtime import Graph, Value, View, check_size, custom_call
 
 _PARTIAL_SUMS = 1024  # For each channel: the most that a plan keeps in its workspace.
 
 
-@dataclasses.dataclass(frozen=True)
-class Norm(reserve.Routine):
-    """Takes `x (N, C)`, scale and bias `(1, C)`, and if it `has_residual` that.
+def composed(context: Context, *operands: Any, norm: Norm) -> Normalised:
+    """Out of sums and elementwise graphs, which take any shape and work across devices."""
+    return reference.matrix_norm(*operands, norm=norm, context=context)
 
-    Gives `y`, the mean, the inverse deviation and the variance. Those carry no gradient, and only a
-    batch norm's variance is exact. With `relu`, a batch norm's reserve has a bit for each `y > 0`.
-    """
 
-    kind: str
-    epsilon: float
-    relu: bool = False
-    has_residual: bool = False
-    # The height and width of a batch norm's images. cuDNN's choice of plan goes by them.
-    image: tuple[int, int] = (1, 1)
-
-    @property
-    def axis(self) -> int:
-        return 0 if self.kind == "batch" else 1
-
-    @property
-    def operand_axes(self) -> reserve.Axes:
-        return [self.result_axes[0], None, None] + [None] * self.has_residual
-
-    @property
-    def result_axes(self) -> reserve.Axes:
-        return [None if self.kind == "batch" else 0] * 4
-
-    def reference(self, *operands: Array) -> list[Array]:
-        return self.compose(Options("xla"), *operands)
-
-    def reference_reserve(self, operands: Arrays, results: Arrays) -> Array:
-        if not self.relu:
-            return super().reference_reserve(operands, results)
-        return jnp.packbits(results[0].ravel() > 0, bitorder="little")
-
-    def compose(self, options: Options, x: Array, scale: Array, *addends: Array) -> list[Array]:
-        y, mean, variance = normalise(
-            x,
-            (self.axis,),
-            scale,
-            addends[self.kind == "rms" :],
-            epsilon=self.epsilon,
-            function=Activation.after("norm", "relu" if self.relu else None),
-            options=options,
-            centred=self.kind != "rms",
+def _forward(
+    context: Context, *operands: Any, training: bool, norm: Norm
+) -> tuple[Normalised, Any]:
+    x, scale, bias, residual = operands
+    if _must_compose(context, x, norm):
+        results = composed(context, *operands, norm=norm)
+        return results, reference.relu_mask(operands, results, norm=norm) if training else None
+    statistic, is_rms = ShapeDtypeStruct(kept(x.shape, (norm.axis,)), FLOAT32), norm.kind == "rms"
+    if norm.kind != "batch":
+        call = _Call(norm, [x, scale] if is_rms else [x, scale, bias])
+        values = call.add("norm", [norm.epsilon, *call.inputs], 3 - is_rms)
+        y, *means, inverse = call.run(
+            context.options, values, [x, statistic, statistic][: len(values)]
         )
-        mean = jnp.zeros_like(variance) + mean
-        return [y, *lax.stop_gradient([mean, lax.rsqrt(variance + self.epsilon), variance])]
+        mean = means[0] if means else 0 * inverse
+        return Normalised(y, mean, inverse, inverse**-2 - norm.epsilon), None
 
-    def simpler(self) -> reserve.Routine | None:
-        return _Composed(**dataclasses.asdict(self))
-
-    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
-        x = operands[0]
-        self._check_limits(context, x)
-        statistic = ShapeDtypeStruct(kept(x.shape, (self.axis,)), FLOAT32)
-        if self.kind == "batch":
-            return self._batch_forward(context.options, operands, statistic, training)
-        is_rms = self.kind == "rms"
-        call = _Call(self, operands[:2] if is_rms else operands)
-        values = call.add("norm", [self.epsilon, *call.inputs], 3 - is_rms)
-        types = [type_of(x), statistic, statistic][: len(values)]
-        y, *means, inverse = call.run(context.options, values, types)
-        return [y, *(means or [0 * inverse]), inverse, inverse**-2 - self.epsilon]
-
-    def _batch_forward(
-        self, options: Options, operands: Arrays, statistic: ShapeDtypeStruct, training: bool
-    ) -> list[Array]:
-        """With a momentum of 1, the next running variance is the batch's own, unbiased."""
-        x = operands[0]
-        call = _Call(self, operands, running=custom_call.constant(0, 2 * x.shape[1], FLOAT32))
-        value, *statistics = call.add(
-            "norm", [self.epsilon, *call.inputs[:3], *call.inputs[-2:], 1.0], 5
-        )
-        if self.has_residual:
-            value += call.inputs[3]
-        if self.relu:
-            value = value.apply("RELU_FWD")
-        values, types = [value, *statistics], [type_of(x), *[statistic] * 4]
-        if self.relu and training:
-            values.append(value > 0)
-            types.append(ShapeDtypeStruct((x.size // 8,), jnp.uint8))
-        y, mean, inverse, _, unbiased, *mask = call.run(options, values, types)
-        return [y, mean, inverse, unbiased * (1 - 1 / len(x)), *mask]
-
-    def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> Sequence[Any]:
-        (x, scale, bias, *_), (_, mean, inverse, _) = saved.operands, saved.results
-        self._check_limits(context, x)
-        is_rms = self.kind == "rms"
-        operands = [cotangents[0], x, scale, *([inverse] if is_rms else [mean, inverse])]
-        call = _Call(self, [*operands, saved.reserve] if self.relu else operands)
-        dy, *rest = call.inputs[: len(operands)]
-        if self.relu:
-            dy = dy.apply("MUL", call.inputs[-1], dtype=x.dtype.name)
-        values = call.add("norm_backward", [dy, *rest], 3 - is_rms) + [dy] * self.has_residual
-        types = [type_of(a) for a in saved.operands[: len(values)]]
-        return call.run(context.options, values, types) + [0 * bias] * is_rms
-
-    def _check_limits(self, context: Context, x: Array) -> None:
-        sharding.check_size(x)
-        if self.kind == "batch" and context.devices > 1:
-            raise UnsupportedError("cuDNN's batch norm sees only its own device")
-        if x.shape[self.axis] == 1:
-            raise UnsupportedError("cuDNN takes no norm of one element")
+    # With a momentum of 1, the next running variance is the batch's own, unbiased.
+    running = custom_call.constant(0, 2 * x.shape[1], FLOAT32)
+    call = _Call(norm, jax.tree.leaves(operands), running)
+    value, *statistics = call.add(
+        "norm", [norm.epsilon, *call.inputs[:3], *call.inputs[-2:], 1.0], 5
+    )
+    if residual is not None:
+        value += call.inputs[3]
+    if norm.relu:
+        value = value.apply("RELU_FWD")
+    values, types = [value, *statistics], [x, *[statistic] * 4]
+    if norm.relu and training:
+        values.append(value > 0)
+        types.append(ShapeDtypeStruct((x.size // 8,), jnp.uint8))
+    y, mean, inverse, _, unbiased, *mask = call.run(context.options, values, types)
+    return Normalised(y, mean, inverse, unbiased * (1 - 1 / len(x))), mask[0] if mask else None
 
 
-class _Composed(Norm):
-    """The same norm out of sums and elementwise ops, which also work across devices."""
+def _backward(context: Context, saved: Saved, cotangents: Normalised, *, norm: Norm) -> Any:
+    """With `z` for `x` normalised and `g = scale dy`: `dx = (g - mean(g) - z mean(g z)) / std`."""
+    (x, scale, bias, residual), (_, mean, inverse, _) = saved.operands, saved.results
+    if _must_compose(context, x, norm):
+        _, pullback = jax.vjp(lambda *xs: composed(context, *xs, norm=norm).y, *saved.operands)
+        return pullback(cotangents.y)
+    is_rms = norm.kind == "rms"
+    operands = [cotangents.y, x, scale, *([inverse] if is_rms else [mean, inverse])]
+    call = _Call(norm, [*operands, saved.residuals] if norm.relu else operands)
+    dy, *rest = call.inputs[: len(operands)]
+    if norm.relu:
+        dy = dy.apply("MUL", call.inputs[-1], dtype=x.dtype.name)
+    values = call.add("norm_backward", [dy, *rest], 3 - is_rms) + [dy] * (residual is not None)
+    dx, dscale, *more = call.run(context.options, values, saved.operands[: len(values)])
+    return dx, dscale, 0 * bias if is_rms else more[0], None if residual is None else more[1]
 
-    def simpler(self) -> None:
-        return None
 
-    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
-        return self.compose(context.options.unless_auto(), *operands)
+batch_norm, layer_norm, rms_norm = (
+    CustomVjp("cudnn", op, reference.matrix_norm, _forward, _backward, reference.relu_mask)
+    for op in ("batch_norm", "layer_norm", "rms_norm")
+)
 
-    def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> Sequence[Any]:
-        options = context.options.unless_auto()
-        _, pullback = jax.vjp(lambda *arrays: self.compose(options, *arrays)[0], *saved.operands)
-        return pullback(cotangents[0])
+
+def _must_compose(context: Context, x: Array, norm: Norm) -> bool:
+    """The number of devices may show only after the backend was chosen for both passes."""
+    spans_devices = norm.kind == "batch" and context.devices > 1
+    if spans_devices and context.is_required:
+        return True
+    if spans_devices:
+        raise UnsupportedError("cuDNN's batch norm sees only its own device")
+    if x.shape[norm.axis] == 1:
+        raise UnsupportedError("cuDNN takes no norm of one element")
+    check_size(x)
+    return False
 
 
 class _Call:
     """A graph over whole arrays. Those of bytes are masks, and `running` holds two statistics."""
 
-    def __init__(self, norm: Norm, operands: Arrays, running: Array | None = None) -> None:
+    def __init__(self, norm: Norm, operands: Sequence[Array], running: Array | None = None) -> None:
         self._norm, self._operands = norm, list(operands)
         views = [self._view(index, x) for index, x in enumerate(operands)]
         if running is not None:
@@ -163,15 +110,13 @@ class _Call:
     def add(self, op: str, inputs: Sequence[Value | float], results: int) -> list[Value]:
         return self._graph.add_many(op, inputs, results, kind=self._norm.kind)
 
-    def run(
-        self, options: Options, values: Sequence[Value], types: Sequence[ShapeDtypeStruct]
-    ) -> list[Array]:
+    def run(self, options: Options, values: Sequence[Value], types: Sequence[Any]) -> list[Array]:
         outputs = [self._view(index, y) for index, y in enumerate(types, len(self._operands))]
         masks = [i for i, view in enumerate([*self._views, *outputs]) if len(view.dims) == 1]
         step = self._graph.step(values, outputs, options, masks=masks)
         rows, channels = self._operands[0].shape
         wanted = 2**20 + 8 * min(rows, _PARTIAL_SUMS) * channels
-        found = custom_call.run_many(
+        found = custom_call.run(
             [step],
             [_padded(x) for x in self._operands],
             [jax.eval_shape(_padded, y) for y in types],

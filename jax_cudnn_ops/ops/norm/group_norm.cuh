@@ -1,17 +1,18 @@
 // Group norm of (batch, pixels, channels), which reads each input from memory once.
 //
-// A part is kSlab channels of one item, in whole groups, and is cut into tiles of pixels. A block
-// first takes sums over one tile, and the block that finishes a part merges its sums. Then it
+// A part is kTileChannels channels of one item, in whole groups, and is cut into tiles of pixels. A
+// block first takes sums over one tile, and the block that finishes a part merges its sums. Then it
 // normalises the tile that came kLag places earlier, whose part is done and still in L2.
 //
 // Constants: kActivation, kCoef, kEpsilon; kBatch, kPixels, kChannels, kGroupSize; kDepth (a
 // thread's pixels), kLag
 #include "ops/common/activations.cuh"
-#include "ops/norm/slab.cuh"
+#include "ops/norm/tile.cuh"
 
 constexpr int kTilePixels = kRows * kDepth;
-constexpr int kSlabs = kChannels / kSlab, kTilesPerPart = CeilDiv(kPixels, kTilePixels);
-constexpr int kTiles = kBatch * kSlabs * kTilesPerPart;
+constexpr int kChannelTiles = kChannels / kTileChannels,
+              kTilesPerPart = CeilDiv(kPixels, kTilePixels);
+constexpr int kTiles = kBatch * kChannelTiles * kTilesPerPart;
 constexpr Wide kGroupElements = Wide(kPixels) * kGroupSize;
 // So a block waits only for those that started before it, and cannot wait for ever.
 static_assert(kLag >= kTilesPerPart - 1);
@@ -23,7 +24,7 @@ struct Statistics {
 
 using Pixels = Vector<T, kWidth>[kDepth];
 
-struct Shared : SlabSums {
+struct Shared : ChannelSums {
   int ticket;
   bool is_last;
 };
@@ -47,14 +48,14 @@ struct TileSums {
     return reinterpret_cast<const Vector<Wide, kWidth>&>(at[which][Column()]);
   }
 
-  Wide at[2][kSlab];
+  Wide at[2][kTileChannels];
 };
 
 struct Tile {
   explicit Tile(int number) : part(number) {
     index = TakeDigit<kTilesPerPart>(part);
     item = part;
-    slab = kSlab * TakeDigit<kSlabs>(item);
+    first_channel = kTileChannels * TakeDigit<kChannelTiles>(item);
   }
 
   static int CountPixels(int index) {
@@ -62,11 +63,11 @@ struct Tile {
                                                                    : kPixels % kTilePixels;
   }
 
-  int Channel() const { return slab + Column(); }
+  int Channel() const { return first_channel + Column(); }
   long long Group(int i) const {
     return 1LL * item * (kChannels / kGroupSize) + GroupOf(Channel(), i);
   }
-  long long FirstGroup() const { return 1LL * part * (kSlab / kGroupSize); }
+  long long FirstGroup() const { return 1LL * part * (kTileChannels / kGroupSize); }
 
   // Calls `use(i, at)` for each of this thread's pixels, with its index in the arrays.
   template <typename Use>
@@ -85,7 +86,7 @@ struct Tile {
     ForEachPixel([&](int i, long long at) { to[i] = Load<kWidth, reuse>(from + at); });
   }
 
-  int part, index, item, slab;
+  int part, index, item, first_channel;
 };
 
 // A thread's channels before the activation: `(x - shift) * gain + lift`.
@@ -126,8 +127,9 @@ void InTwoPasses(Shared& shared, int* counters, Wide* scratch, const T* const (&
     constexpr Reuse kReuse = kLag ? Reuse::kLikely : Reuse::kNever;
     for (int i = 0; i < n; ++i) tile.Fetch<kReuse>(inputs[i], pixels[i]);
     sum(tile);
-    for (int i = threadIdx.x; i < 2 * kSlab; i += kThreads) {
-      sums[tile.index].at[i / kSlab][i % kSlab] = shared.sums[i / kSlab][i % kSlab];
+    for (int i = threadIdx.x; i < 2 * kTileChannels; i += kThreads) {
+      sums[tile.index].at[i / kTileChannels][i % kTileChannels] =
+          shared.sums[i / kTileChannels][i % kTileChannels];
     }
     __syncthreads();
     if (threadIdx.x == 0) shared.is_last = Increment(done + tile.part) == kTilesPerPart - 1;

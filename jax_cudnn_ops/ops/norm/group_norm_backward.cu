@@ -8,12 +8,12 @@ struct Correction {
 
 // `dscale` and `dbias` are each item's own: (batch, channels).
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    kernel(Tensor<const T> x, Tensor<const Wide> scale, Tensor<const Wide> bias,
-           Tensor<const unsigned char> reserve, Tensor<const T> dy, Tensor<T> dx,
-           Tensor<Wide> dscale, Tensor<Wide> dbias, Tensor<unsigned char> merged,
-           Tensor<int> counters, Tensor<Wide> scratch) {
+    group_norm_backward(Tensor<const T> x, Tensor<const Wide> scale, Tensor<const Wide> bias,
+                        Tensor<const unsigned char> residuals, Tensor<const T> dy, Tensor<T> dx,
+                        Tensor<Wide> dscale, Tensor<Wide> dbias, Tensor<unsigned char> merged,
+                        Tensor<int> counters, Tensor<Wide> scratch) {
   Shared& shared = SharedMemory<Shared>();
-  const auto* const statistics = reinterpret_cast<const Statistics*>(reserve.data());
+  const auto* const statistics = reinterpret_cast<const Statistics*>(residuals.data());
   auto* const corrections = reinterpret_cast<Correction*>(merged.data());
   Pixels pixels[2];
 
@@ -49,17 +49,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
       }
     });
     SumOverRows(shared, 0, sums, products);
-    for (int channel = threadIdx.x; channel < kSlab; channel += kThreads) {
+    for (int channel = threadIdx.x; channel < kTileChannels; channel += kThreads) {
       const Statistics group = statistics[tile.FirstGroup() + channel / kGroupSize];
       Wide &sum = shared.sums[0][channel], &product = shared.sums[1][channel];
       product = (product - group.offset * sum) * group.inverse_deviation;
-      dbias[1LL * tile.part * kSlab + channel] = sum;
-      dscale[1LL * tile.part * kSlab + channel] = product;
-      sum *= scale[tile.slab + channel];
-      product *= scale[tile.slab + channel];
+      dbias[1LL * tile.part * kTileChannels + channel] = sum;
+      dscale[1LL * tile.part * kTileChannels + channel] = product;
+      sum *= scale[tile.first_channel + channel];
+      product *= scale[tile.first_channel + channel];
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < kSlab / kGroupSize; i += kThreads) {
+    for (int i = threadIdx.x; i < kTileChannels / kGroupSize; i += kThreads) {
       const Statistics group = statistics[tile.FirstGroup() + i];
       const Wide inverse = group.inverse_deviation;
       const Wide tilt = -GroupMean(shared, 1, i) * inverse * inverse;

@@ -3,10 +3,11 @@
 #include "ops/norm/group_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
-    kernel(Tensor<const T> x, Tensor<const Wide> scale, Tensor<const Wide> bias, Tensor<T> y,
-           Tensor<unsigned char> reserve, Tensor<int> counters, Tensor<Wide> scratch) {
+    group_norm_forward(Tensor<const T> x, Tensor<const Wide> scale, Tensor<const Wide> bias,
+                       Tensor<T> y, Tensor<unsigned char> residuals, Tensor<int> counters,
+                       Tensor<Wide> scratch) {
   Shared& shared = SharedMemory<Shared>();
-  Statistics* const statistics = reinterpret_cast<Statistics*>(reserve.data());
+  Statistics* const statistics = reinterpret_cast<Statistics*>(residuals.data());
   Pixels pixels[1];
 
   const auto sum = [&](const Tile& tile) {

@@ -1,25 +1,77 @@
-"""A norm as sums and elementwise ops: the reference, and the route where cuDNN has no routine."""
+"""Norms as sums and elementwise ops. Under `"cudnn"` they also serve where it has no norm graph."""
 
-import functools
+import dataclasses
 import math
-import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jax_cudnn_ops.core.dtypes import accumulator
-from jax_cudnn_ops.core.primitive import Context, Op, jvp_of
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
-from jax_cudnn_ops.ops.pointwise.activation import Activation
+from jax_cudnn_ops.core import XLA, Context, accumulator
+from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.norm.rescale import rescale
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
 from jax_cudnn_ops.ops.reduction.primitives import total
-from jax_cudnn_ops.runtime.graph import Value
 
 _SAMPLE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """A `"batch"` norm of a matrix's columns, or a `"layer"` or `"rms"` norm of its rows."""
+
+    kind: str
+    epsilon: float
+    relu: bool = False
+    # The height and width of a batch norm's images. cuDNN's choice of plan goes by them.
+    image: tuple[int, int] = (1, 1)
+
+    @property
+    def axis(self) -> int:
+        return 0 if self.kind == "batch" else 1
+
+
+class Normalised(NamedTuple):
+    """The statistics carry no gradient, and only a batch norm's variance is exact."""
+
+    y: Array
+    mean: Array
+    inverse: Array  # Of the deviation.
+    variance: Array
+
+
+def matrix_norm(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    residual: Array | None,
+    *,
+    norm: Norm,
+    context: Context = XLA,
+) -> Normalised:
+    """`x` and `residual` are `(N, C)`, and `scale` and `bias` `(1, C)`."""
+    centred, function = norm.kind != "rms", Activation.after("norm", "relu" if norm.relu else None)
+    addends = jax.tree.leaves([bias if centred else None, residual])
+    keywords: Any = dict(epsilon=norm.epsilon, function=function, context=context, centred=centred)
+    y, mean, variance = normalise(x, (norm.axis,), scale, addends, **keywords)
+    mean = jnp.zeros_like(variance) + mean
+    return Normalised(y, *lax.stop_gradient([mean, lax.rsqrt(variance + norm.epsilon), variance]))
+
+
+def relu_mask(operands: Any, results: Normalised, *, norm: Norm) -> Array | None:
+    """A batch norm's residuals, on every backend: a bit for each `y > 0`."""
+    return jnp.packbits(results.y.ravel() > 0, bitorder="little") if norm.relu else None
+
+
+def group_norm(*operands: Array, num_groups: int, **keywords: Any) -> Array:
+    """Takes `x (N, pixels, C)`, and the scale and the bias as `(C,)`, in at least float32."""
+    x, scale, bias = (
+        a.reshape(*(a.shape[:-1] or (1, 1)), num_groups, a.shape[-1] // num_groups)
+        for a in operands
+    )
+    return lax.collapse(normalise(x, (1, 3), scale, [bias], **keywords)[0], 2)
 
 
 def normalise(
@@ -30,7 +82,7 @@ def normalise(
     *,
     epsilon: float | Array,
     function: Activation,
-    options: Options,
+    context: Context = XLA,
     centred: bool = True,
     axis_name: Any = None,
 ) -> tuple[Array, Array, Array]:
@@ -38,21 +90,21 @@ def normalise(
     wide = accumulator(x.dtype)
 
     def mean(x: Array) -> Array:
-        local = total(x, axes, options, divisor=math.prod(x.shape[axis] for axis in axes))
+        local = total(x, axes, context, divisor=math.prod(x.shape[axis] for axis in axes))
         return local if axis_name is None else lax.pmean(local, axis_name)
 
     if centred:
         # Any shift gives the same function. One near the mean keeps the variance from cancelling.
         shift = mean(_sample(lax.stop_gradient(x), axes))
-        distance = polynomial([[x], [-shift]], wide, options)
+        distance = polynomial([[x], [-shift]], wide, context)
         offset = mean(distance)
     else:
         distance = x
         shift = offset = jnp.zeros((1,) * x.ndim, wide)
-    variance = mean(polynomial([[distance, distance]], wide, options)) - offset * offset
+    variance = mean(polynomial([[distance, distance]], wide, context)) - offset * offset
     variance = jnp.where(variance < 0, 0, variance)
     factor = lax.rsqrt(variance + epsilon) * (1 if scale is None else scale)
-    y = rescale(distance, offset, factor, addends, function, x.dtype, options)
+    y = rescale(distance, offset, factor, addends, function, x.dtype, context)
     return y, shift + offset, variance
 
 
@@ -66,54 +118,3 @@ def _sample(x: Array, axes: tuple[int, ...]) -> Array:
         return x
     axis = max(inner, key=lambda axis: x.shape[axis])
     return lax.slice_in_dim(x, 0, -(-x.shape[axis] // _SAMPLE), axis=axis)
-
-
-def rescale(
-    x: Array,
-    mean: Array,
-    factor: Array,
-    addends: Sequence[Array],
-    function: Activation,
-    dtype: np.dtype,
-    options: Options,
-) -> Array:
-    """`function((x - mean) * factor + addends)` in one pass."""
-    return _rescale(x, -mean, factor, *addends, function=function, dtype=dtype, options=options)
-
-
-def _in_steps(
-    x: Array,
-    shift: Array,
-    factor: Array,
-    *addends: Array,
-    function: Activation,
-    dtype: np.dtype,
-    options: Options,
-) -> Array:
-    wide = accumulator(dtype)
-    scaled = polynomial([[polynomial([[x], [shift]], wide, options), factor]], wide, options)
-    return function.apply([scaled, *addends], dtype, options)
-
-
-def _route(context: Context, *operands: Array, function: Activation, dtype: np.dtype) -> Array:
-    if dtype.itemsize == 8:  # The legacy routines fuse nothing.
-        return _in_steps(*operands, function=function, dtype=dtype, options=context.options)
-
-    def on_graph(x: Value, shift: Value, factor: Value, *addends: Value) -> Value:
-        return function.on_graph(functools.reduce(operator.add, addends, (x + shift) * factor))
-
-    x = jnp.broadcast_to(operands[0], jnp.broadcast_shapes(*(a.shape for a in operands)))
-    return elementwise.run(context, elementwise.Formula(on_graph), [x, *operands[1:]], dtype)
-
-
-_rescale = Op("rescale", functools.partial(_in_steps, options=Options("xla")), _route)
-_rescale.def_batch(_rescale, broadcasts=True)
-_rescale.def_transpose_through(_in_steps)
-
-
-@_rescale.def_value_and_jvp
-def _jvp(
-    operands: Sequence[Array], tangents: Sequence[Any], *, options: Options, **params: Any
-) -> tuple[Array, Array]:
-    in_steps = functools.partial(_in_steps, options=options.unless_auto(), **params)
-    return jvp_of(in_steps, operands, tangents)

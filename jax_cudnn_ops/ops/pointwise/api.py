@@ -1,21 +1,120 @@
-"""Elementwise arithmetic with broadcasting."""
+"""Activations, and elementwise arithmetic with broadcasting."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.primitive import Context, Op
-from jax_cudnn_ops.core.settings import Implementation, Options
+from jax_cudnn_ops.core import Backend, Context, Implementation, Op, arguments, choose
+from jax_cudnn_ops.ops.common import elementwise
+from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
-from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
+from jax_cudnn_ops.ops.pointwise.activation import activate
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
-from jax_cudnn_ops.runtime import legacy
-from jax_cudnn_ops.runtime.graph import extreme
+from jax_cudnn_ops.runtime import extreme, legacy
+
+
+def _slower_activation(x: Array, function: Activation) -> str | None:
+    if function.kind in ("elu", "tanh", "complement"):
+        return f"cuDNN is slower than XLA for {function.kind}"
+    return elementwise.slower([x], function.result_dtype(x.dtype))
+
+
+def _slower_extremum(operands: Sequence[Array], dtype: np.dtype, is_scaled: bool) -> str | None:
+    return (
+        "cuDNN would scale in a pass of its own"
+        if is_scaled
+        else elementwise.slower(operands, dtype)
+    )
+
+
+_ACTIVATION_BACKENDS = (
+    Backend("cudnn", unsupported=lambda _, f: f.unsupported(), slower=_slower_activation),
+)
+_CUSTOM_BACKENDS = (Backend("cudnn", unsupported="cuDNN cannot run a Python function"),)
+_EXTREMUM_BACKENDS = (Backend("cudnn", slower=_slower_extremum),)
+
+
+def activation(
+    x: ArrayLike,
+    kind: str,
+    *,
+    coef: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Applies an activation function to each element of `x`.
+
+    Args:
+        x: any array.
+        kind: `"identity"`, `"relu"`, `"clipped_relu"`, `"elu"`, `"sigmoid"`, `"tanh"`, `"silu"`,
+            `"gelu"` (the tanh form), `"softplus"`, `"sqrt"` or `"complement"` (`1 - x`).
+        coef: the ceiling of `"clipped_relu"` (6) or the alpha of `"elu"` (1). A traced one is
+            differentiable, and runs on XLA.
+
+    Examples:
+        >>> print(jco.activation(jnp.array([-1.0, 2.0, 9.0]), "clipped_relu"))
+        [0. 2. 6.]
+    """
+    x = arguments.array("activation", "x", x)
+    function = Activation.parse("activation", "kind", kind, coef)
+    dtype = function.result_dtype(x.dtype)
+    context = choose("activation", implementation, _ACTIVATION_BACKENDS, [x], x, function)
+    return activate(function, [x], dtype, context)
+
+
+def custom_activation(
+    fn: Callable[[Array], Array],
+    derivative: Callable[[Array], Array],
+    *,
+    implementation: Implementation | None = None,
+) -> Callable[..., Array]:
+    """Returns an elementwise op that computes `fn(x)` and has the slope `derivative(x)`.
+
+    Where the slope is not finite, no gradient passes. The op always runs on XLA.
+
+    Examples:
+        >>> root = jco.custom_activation(jnp.sqrt, lambda x: 0.5 / jnp.sqrt(x))
+        >>> print(jax.grad(root)(4.0), jax.grad(root)(0.0))
+        0.25 0.0
+    """
+    op = "custom_activation"
+    for name, value in (("fn", fn), ("derivative", derivative)):
+        if not callable(value):
+            raise TypeError(f"{op}: {name} must be a function, got {value!r}. Pass one of x.")
+
+    @jax.custom_jvp
+    def function(x: Array) -> Array:
+        y = jnp.asarray(fn(x))
+        if y.shape != x.shape:
+            raise ValueError(
+                f"{op}: fn must keep the shape of x {x.shape}, got {y.shape}. Make it elementwise."
+            )
+        return y
+
+    @function.defjvp
+    def _(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        (x,), (tangent,) = primals, tangents
+        y, slope = function(x), derivative(lax.stop_gradient(x))
+        if jnp.shape(slope) not in ((), x.shape):
+            raise ValueError(
+                f"{op}: derivative must keep the shape of x {x.shape}, got {jnp.shape(slope)}. "
+                "Make it elementwise."
+            )
+        # Masking the argument too keeps NaN out of the second derivative.
+        finite = jnp.isfinite(slope)
+        slope = jnp.where(finite, derivative(jnp.where(finite, x, lax.stop_gradient(x))), 0)
+        return y, (jnp.where(finite, tangent, 0) * slope).astype(y.dtype)
+
+    def apply(x: ArrayLike, *, implementation: Implementation | None = implementation) -> Array:
+        x = arguments.inexact(arguments.array(op, "x", x))
+        choose(op, implementation or "auto", _CUSTOM_BACKENDS, [x])
+        return function(x)
+
+    return apply
 
 
 def gate_bias(
@@ -113,17 +212,12 @@ def binary(
 
     rank = len(arguments.broadcast_shape("binary", operands))
     dtype = jnp.result_type(*left, *right)
-
-    def compute(options: Options) -> Array:
-        sides = (with_rank(polynomial([side], dtype, options), rank) for side in (left, right))
-        return _extremum(*sides, kind=op, options=options)
-
-    def objection() -> str | None:
-        if len(left + right) > 2:
-            return "cuDNN would scale in a pass of its own"
-        return elementwise.objection(operands, dtype)
-
-    return dispatch("binary", compute, operands, implementation, objection)
+    is_scaled = len(left + right) > 2
+    context = choose(
+        "binary", implementation, _EXTREMUM_BACKENDS, operands, operands, dtype, is_scaled
+    )
+    sides = (with_rank(polynomial([side], dtype, context), rank) for side in (left, right))
+    return _extremum(*sides, kind=op, context=context)
 
 
 def _sum_of_products(
@@ -131,17 +225,15 @@ def _sum_of_products(
 ) -> Array:
     arguments.broadcast_shape(op, operands)
     dtype = jnp.result_type(*(x for term in terms for x in term))
-    compute = functools.partial(polynomial, terms, dtype)
-    return dispatch(
-        op, compute, operands, implementation, lambda: elementwise.objection(operands, dtype)
-    )
+    context = choose(op, implementation, elementwise.BACKENDS, operands, operands, dtype)
+    return polynomial(terms, dtype, context)
 
 
 def _extremum_reference(x: Array, y: Array, *, kind: str) -> Array:
     return jnp.maximum(x, y) if kind == "max" else jnp.minimum(x, y)
 
 
-def _extremum_route(context: Context, x: Array, y: Array, *, kind: str) -> Array:
+def _extremum_on_cudnn(context: Context, x: Array, y: Array, *, kind: str) -> Array:
     shape = jnp.broadcast_shapes(x.shape, y.shape)
     x, y = (y, x) if y.shape == shape else (jnp.broadcast_to(x, shape), y)
     formula = elementwise.Formula(
@@ -151,5 +243,5 @@ def _extremum_route(context: Context, x: Array, y: Array, *, kind: str) -> Array
 
 
 # cuDNN has no gradient for these, so the reference gives it.
-_extremum = Op("extremum", _extremum_reference, _extremum_route)
+_extremum = Op("extremum", _extremum_reference, [Backend("cudnn", _extremum_on_cudnn)])
 _extremum.def_batch(_extremum, broadcasts=True)

@@ -13,14 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_ops.core.dtypes import FLOATS, accumulator
-from jax_cudnn_ops.core.primitive import Context, Op, is_linear
-from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.core import FLOATS, Backend, Context, Op, accumulator, is_linear
+from jax_cudnn_ops.ops.common import elementwise
 from jax_cudnn_ops.ops.common.shapes import with_rank
-from jax_cudnn_ops.ops.pointwise import cudnn as elementwise
 from jax_cudnn_ops.ops.reduction.primitives import broadcast_as, sum_as
-from jax_cudnn_ops.runtime import legacy
-from jax_cudnn_ops.runtime.graph import Value
+from jax_cudnn_ops.runtime import Value, legacy
 
 T = TypeVar("T")
 Terms = tuple[tuple[int, ...], ...]
@@ -29,14 +26,14 @@ Terms = tuple[tuple[int, ...], ...]
 _TERMS_PER_GRAPH = 8  # cuDNN limits the nodes and tensors of a graph.
 
 
-def polynomial(terms: Sequence[Sequence[Array]], dtype: np.dtype, options: Options) -> Array:
+def polynomial(terms: Sequence[Sequence[Array]], dtype: np.dtype, context: Context) -> Array:
     """The sum of each term's product, broadcasting. It is rounded to `dtype` once, at the end."""
     operands, indices = _index(terms)
     if indices == ((0,),) and operands[0].dtype == dtype:
         return operands[0].astype(dtype)
     rank = max(x.ndim for x in operands)
     operands = [with_rank(as_operand(x, dtype), rank) for x in operands]
-    return _polynomial(*operands, terms=indices, dtype=dtype, options=options)
+    return _polynomial(*operands, terms=indices, dtype=dtype, context=context)
 
 
 def as_operand(x: Array, dtype: np.dtype) -> Array:
@@ -66,7 +63,7 @@ def _reference(*operands: Array, terms: Terms, dtype: np.dtype) -> Array:
     return _evaluate(terms, values, operator.add, operator.mul).astype(dtype)
 
 
-def _route(context: Context, *operands: Array, terms: Terms, dtype: np.dtype) -> Array:
+def _on_cudnn(context: Context, *operands: Array, terms: Terms, dtype: np.dtype) -> Array:
     shape = jnp.broadcast_shapes(*(x.shape for x in operands))
     wide = accumulator(dtype)
 
@@ -102,49 +99,43 @@ def _run(context: Context, products: Sequence[Sequence[Array]], dtype: np.dtype)
     return elementwise.run(context, elementwise.Formula(on_graph, on_legacy), operands, dtype)
 
 
-_polynomial = Op("polynomial", _reference, _route)
+_polynomial = Op("polynomial", _reference, [Backend("cudnn", _on_cudnn)])
 _polynomial.def_batch(_polynomial, broadcasts=True)
 
 
 @_polynomial.def_jvp
 def _product_rule(
-    result: Array,
-    operands: Sequence[Array],
-    tangents: Sequence[Array | None],
-    *,
-    terms: Terms,
-    dtype: np.dtype,
-    options: Options,
+    result: Array, operands: Any, tangents: Any, *, terms: Terms, dtype: np.dtype, context: Context
 ) -> Array:
+    """d(a b c) = da b c + a db c + a b dc, for each term."""
     derivative = [
         [tangent, *(operands[i] for i in term[:position] + term[position + 1 :])]
         for term in terms
         for position, index in enumerate(term)
         if (tangent := tangents[index]) is not None
     ]
-    return broadcast_as(polynomial(derivative, dtype, options), jax.typeof(result), options)
+    return broadcast_as(polynomial(derivative, dtype, context), jax.typeof(result), context)
 
 
 @_polynomial.def_transpose
 def _transpose(
-    cotangent: Array,
-    operands: Sequence[Any],
-    index: int,
-    *,
-    terms: Terms,
-    dtype: np.dtype,
-    options: Options,
-) -> Array:
+    cotangent: Array, operands: Any, *, terms: Terms, dtype: np.dtype, context: Context
+) -> list[Array]:
+    """The term `t a b` gives its linear factor `t` the cotangent `g a b`, summed to its shape."""
     if any(sum(is_linear(operands[i]) for i in term) > 1 for term in terms):
         raise ValueError(
             "Only a linear function has a transpose, and this one multiplies its inputs."
         )
-    target = operands[index]
-    products = [
-        [cotangent, *(operands[i] for i in term if i != index)] for term in terms if index in term
-    ]
-    if target.shape == cotangent.shape and target.dtype in FLOATS and dtype in FLOATS:
-        dtype = target.dtype
-    elif sum(map(len, products)) > 1:
-        dtype = accumulator(dtype)  # Products on their way into a sum must not round or overflow.
-    return sum_as(polynomial(products, dtype, options), target, options)
+
+    def of(index: int, target: Any) -> Array:
+        others = [[operands[i] for i in term if i != index] for term in terms if index in term]
+        products, wide = [[cotangent, *factors] for factors in others], dtype
+        if target.shape == cotangent.shape and target.dtype in FLOATS and dtype in FLOATS:
+            wide = target.dtype
+        elif sum(map(len, products)) > 1:
+            wide = accumulator(
+                dtype
+            )  # Products on their way into a sum must not round or overflow.
+        return sum_as(polynomial(products, wide, context), target, context)
+
+    return [of(index, x) for index, x in enumerate(operands) if is_linear(x)]

@@ -27,7 +27,7 @@ constexpr int kPixels = Z::kTile * Y::kTile * X::kTile;
 constexpr int kWindows = Span<Z>::kWindows * Span<Y>::kWindows * Span<X>::kWindows;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    kernel(Tensor<const T> dy, Tensor<const unsigned char> reserve, Tensor<T> dx) {
+    pool_backward(Tensor<const T> dy, Tensor<const unsigned char> residuals, Tensor<T> dx) {
   Index item = Index(blockIdx.x) * kThreads + threadIdx.x;
   const Index channel = kWidth * TakeDigit<kVectors>(item);
   const Point tile = TakePoint<Span<Z>::kCount, Span<Y>::kCount, Span<X>::kCount>(item);
@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (exists) {
       const Index at = Outputs::At(item, output, channel);
       values = Load<kWidth>(dy + at);
-      if (kIsMax) chosen = Load<kWidth>(reinterpret_cast<const Tap*>(reserve.data()) + at);
+      if (kIsMax) chosen = Load<kWidth>(reinterpret_cast<const Tap*>(residuals.data()) + at);
     }
     const Wide factor = kIsMax || !exists ? 1 : 1 / Divisor(output);
 #pragma unroll

@@ -8,7 +8,7 @@ Index FirstTapInside(Index output) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    kernel(Tensor<const T> x, Tensor<T> y, Tensor<unsigned char> reserve) {
+    pool_forward(Tensor<const T> x, Tensor<T> y, Tensor<unsigned char> residuals) {
   Index item = Index(blockIdx.x) * kThreads + threadIdx.x;
   const Index channel = kWidth * TakeDigit<kVectors>(item);
   const Point output = TakePoint<Z::kOutputs, Y::kOutputs, X::kOutputs>(item);
@@ -50,6 +50,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (kIsMax && kTraining) {
     Tap taps[kWidth];
     for (int i = 0; i < kWidth; ++i) taps[i] = chosen[i];
-    Store(reinterpret_cast<Tap*>(reserve.data()) + at, BitCast<Vector<Tap, kWidth>>(taps));
+    Store(reinterpret_cast<Tap*>(residuals.data()) + at, BitCast<Vector<Tap, kWidth>>(taps));
   }
 }

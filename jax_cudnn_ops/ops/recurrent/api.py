@@ -1,5 +1,6 @@
 """LSTM, GRU and plain recurrent networks: the public functions, and their arguments."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -11,19 +12,20 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import arguments, sharding
-from jax_cudnn_ops.core.backend import Kernel, dispatch
-from jax_cudnn_ops.core.dtypes import FLOAT32
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.settings import Implementation, Options
-from jax_cudnn_ops.ops.recurrent import native as recurrent_kernel
+from jax_cudnn_ops.core import Backend, BatchOp, Implementation, arguments, choose, sharding
+from jax_cudnn_ops.ops.recurrent import cudnn, native, reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
 from jax_cudnn_ops.ops.recurrent.stack import Stack
 from jax_cudnn_ops.ops.recurrent.weights import Layer, LSTMState, Network
-from jax_cudnn_ops.runtime import library as native
+from jax_cudnn_ops.runtime import device
 
-_NO_RESETS = "cuDNN cannot reset a state within a sequence"
-_UNROLL = 8
+BACKENDS = (
+    Backend("native", native.layer, native.unsupported, native.slower),
+    Backend("cudnn", cudnn.layer, cudnn.unsupported, cudnn.slower),
+)
+_layer = BatchOp("recurrent_layer", reference.layer, BACKENDS)
+_BATCH_AXES = (1, 1, None, 0, 1), (1, 1)  # Of x, state, weights, lengths and resets; y and state.
+_UNROLL = 8  # Saves launches where `"auto"` takes the scan on a GPU.
 
 
 def lstm(
@@ -75,19 +77,8 @@ def lstm(
             f"lstm: cell_clip must be positive, got {clip}. Pass None for no clipping."
         )
     cell = Cell("lstm", arguments.precision("lstm", precision), None if clip == math.inf else clip)
-    y, last = _run(
-        "lstm",
-        cell,
-        x,
-        weights,
-        state,
-        lengths,
-        resets,
-        time_major,
-        dropout_rate,
-        key,
-        implementation,
-    )
+    given = lengths, resets, time_major, dropout_rate, key, implementation
+    y, last = _run("lstm", cell, x, weights, state, *given)
     return y, LSTMState(*last)
 
 
@@ -113,24 +104,10 @@ def gru(
         >>> y.shape, h.shape
         ((5, 16), (1, 16))
     """
-    cell, start = (
-        Cell("gru", arguments.precision("gru", precision)),
-        None if state is None else [state],
-    )
-    y, (h,) = _run(
-        "gru",
-        cell,
-        x,
-        weights,
-        start,
-        lengths,
-        resets,
-        time_major,
-        dropout_rate,
-        key,
-        implementation,
-    )
-    return y, h
+    cell = Cell("gru", arguments.precision("gru", precision))
+    given = lengths, resets, time_major, dropout_rate, key, implementation
+    y, last = _run("gru", cell, x, weights, state, *given)
+    return y, last.h
 
 
 def rnn(
@@ -158,24 +135,10 @@ def rnn(
         ((2, 5, 16), (3, 2, 16))
     """
     kind = arguments.choice("rnn", "activation", activation, ("tanh", "relu"))
-    cell, start = (
-        Cell(kind, arguments.precision("rnn", precision)),
-        None if state is None else [state],
-    )
-    y, (h,) = _run(
-        "rnn",
-        cell,
-        x,
-        weights,
-        start,
-        lengths,
-        resets,
-        time_major,
-        dropout_rate,
-        key,
-        implementation,
-    )
-    return y, h
+    cell = Cell(kind, arguments.precision("rnn", precision))
+    given = lengths, resets, time_major, dropout_rate, key, implementation
+    y, last = _run("rnn", cell, x, weights, state, *given)
+    return y, last.h
 
 
 def _run(
@@ -205,59 +168,32 @@ def _run(
     resets = None if resets is None else _check_resets(op, resets, x, network)
     rate, key = _check_dropout(op, dropout_rate, key)
     dtype = arguments.inexact_dtype(jnp.result_type(*jax.tree.leaves((x, network.layers, state))))
-    unroll = 1
+    case = cell, network, dtype, resets
+    context = choose(op, implementation, BACKENDS, [x, network.layers[0][0].w_hh], *case)
+    is_left_to_xla = context.backend == "xla" and context.options.implementation == "auto"
+    if is_left_to_xla and device.target().is_attached and isinstance(x.size, int):
+        cell = dataclasses.replace(cell, unroll=_UNROLL)
 
-    def objection() -> str | None:
-        nonlocal unroll
-        reason = _NO_RESETS if resets is not None else _slower_than_a_scan(cell, network, dtype)
-        if reason and native.attached_gpu() is not None:
-            unroll = _UNROLL
-        return reason
-
-    def kernel_limit() -> str | None:
-        is_projected = network.layers[0][0].w_hr is not None
-        return recurrent_kernel.limit(cell, network.hidden, dtype, is_projected=is_projected)
-
-    def compute(options: Options, *, is_native: bool = False) -> tuple[Array, State]:
-        limit = kernel_limit() if is_native else None if resets is None else _NO_RESETS
-        if limit and options.implementation != "xla":
-            raise UnsupportedError(limit)
-        sizes = (network.output, network.hidden) if op == "lstm" else (network.hidden,)
-        stack = Stack(cell, sizes, batch_axis, rate, unroll, options, is_native)
-        layers = [list(map(network.complete, layer)) for layer in network.layers]
-        operands = (
-            *jax.tree.map(lambda array: array.astype(dtype), (x, layers, state)),
-            lengths,
-            resets,
-            key,
-        )
-        result_axes = (batch_axis or 0, (1,) * len(sizes))
-        return sharding.keep_batch_sharded(stack, operands, (x, batch_axis), result_axes)
-
-    kernel = Kernel(
-        functools.partial(compute, is_native=True),
-        lambda: kernel_limit() or recurrent_kernel.objection(cell, network.hidden, dtype),
-    )
-    return dispatch(op, compute, [x, network.layers[0][0].w_hh], implementation, objection, kernel)
-
-
-def _slower_than_a_scan(cell: Cell, network: Network, dtype: Any) -> str | None:
-    if dtype == FLOAT32 and cell.gates > 1 and 128 < network.hidden <= 512:
-        return "in float32 at this size an unrolled scan is faster"
-    return None
+    sizes: Any = network.output, network.hidden if op == "lstm" else None
+    layer = functools.partial(_layer, context=context, axes=_BATCH_AXES, cell=cell)
+    stack = Stack(cell, State(*sizes), batch_axis, rate, layer)
+    layers = [list(map(network.complete, directions)) for directions in network.layers]
+    operands = *jax.tree.map(lambda a: a.astype(dtype), (x, layers, state)), lengths, resets, key
+    result_axes = batch_axis or 0, jax.tree.map(lambda _: 1, stack.state_sizes)
+    return sharding.keep_batch_sharded(stack, operands, (x, batch_axis), result_axes)
 
 
 def _check_state(op: str, state: Any, network: Network, batch: tuple[int, ...]) -> State:
-    names = ["state.h", "state.c"] if op == "lstm" else ["state"]
-    arrays = tuple(arguments.real(op, *pair) for pair in zip(names, state, strict=True))
-    for name, array, size in zip(names, arrays, (network.output, network.hidden), strict=False):
+    named = {"state.h": state.h, "state.c": state.c} if op == "lstm" else {"state": state}
+    arrays = [arguments.real(op, *pair) for pair in named.items()]
+    for name, array, size in zip(named, arrays, (network.output, network.hidden), strict=False):
         shape = (len(network.layers) * network.directions, *batch, size)
         if array.shape != shape:
             raise ValueError(
                 f"{op}: {name} must have shape {shape}, got {array.shape}. "
                 "Its first axis is layers * directions, even for one layer."
             )
-    return arrays
+    return State(*arrays)
 
 
 def _check_lengths(op: str, value: Any, batch: tuple[int, ...]) -> Array:

@@ -4,24 +4,27 @@ cuDNN wants lengths on the host, which would cost a synchronisation and rule out
 algorithm. So it runs every row at full length, and ragged rows are arranged around that.
 """
 
-import dataclasses
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core import vjp as reserve
-from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.primitive import Context
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.core.sharding import MAX_ELEMENTS
-from jax_cudnn_ops.core.vjp import Arrays, Saved
-from jax_cudnn_ops.ops.common.shapes import type_of
-from jax_cudnn_ops.ops.recurrent.reference import Cell, State, Weights, scan
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime.program import Step, View
+from jax_cudnn_ops.core import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Context,
+    CustomVjp,
+    Saved,
+    UnsupportedError,
+)
+from jax_cudnn_ops.ops.recurrent import reference
+from jax_cudnn_ops.ops.recurrent.reference import Cell, State
+from jax_cudnn_ops.ops.recurrent.weights import Network, RNNWeights
+from jax_cudnn_ops.runtime import MAX_ELEMENTS, Step, View, custom_call
 
 # Steps in one call. The persistent algorithm's workspace is four times its reserve.
 _STEPS, _PERSISTENT_STEPS = 2048, 250
@@ -32,19 +35,38 @@ _PERSISTENT_SIZE, _PERSISTENT_BATCH = 128, 512
 _BLAS_WORKSPACE = 9 * 2**20
 
 
+def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:
+    if resets is not None:
+        return "cuDNN cannot reset a state within a sequence"
+    if network.layers[0][0].w_hr is not None and network.output >= network.hidden:
+        return f"cuDNN projects only to a smaller size, not {network.hidden} to {network.output}"
+    if dtype == FLOAT64 and cell.clip not in (None, float(np.float32(cell.clip or 0))):
+        return f"cuDNN would round cell_clip={cell.clip} to float32"
+    return None
+
+
+def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:
+    if dtype == FLOAT32 and cell.gates > 1 and 128 < network.hidden <= 512:
+        return "in float32 at this size an unrolled scan is faster"
+    return None
+
+
 def layer(
-    cell: Cell, x: Array, state: State, weights: Weights, lengths: Array | None, options: Options
+    context: Context, x: Array, state: State, weights: Any, lengths: Any, _: None, *, cell: Cell
 ) -> tuple[Array, State]:
-    """`recurrent_scan.scan` for directions stacked on a leading axis. `x` is zero in padding."""
-    if lengths is not None and cell.kind in ("lstm", "relu"):
-        x, weights = _with_brake(cell, x, weights, lengths)
-    y, last = _in_chunks(cell, x, state, weights, options)
-    if lengths is None or x.shape[1] == 0:
-        return y, last
-    h = jnp.take_along_axis(y, jnp.maximum(lengths - 1, 0)[None, None, :, None], 1, mode="clip")
-    has_run = (lengths > 0)[None, :, None]
-    pairs = zip((h[:, 0], *last[1:]), state, strict=True)
-    return y, tuple(jnp.where(has_run, new, old) for new, old in pairs)
+    """`reference.layer`."""
+
+    def run(x: Array, state: State, weights: RNNWeights) -> tuple[Array, State]:
+        if lengths is not None and cell.kind in ("lstm", "relu"):
+            x, weights = _with_padding_input(cell, x, weights, lengths)
+        y, last = _in_chunks(context, cell, x, state, weights)
+        if lengths is None:
+            return y, last
+        h = jnp.take_along_axis(y, jnp.maximum(lengths - 1, 0)[None, None, :, None], 1, mode="clip")
+        where_run = functools.partial(jnp.where, (lengths > 0)[None, :, None])
+        return y, jax.tree.map(where_run, last._replace(h=h[:, 0]), state)
+
+    return reference.all_forward(run, x, state, weights, lengths)
 
 
 def _is_persistent(cell: Cell, batch: int, hidden: int, output: int, dtype: np.dtype) -> bool:
@@ -57,12 +79,11 @@ def _is_persistent(cell: Cell, batch: int, hidden: int, output: int, dtype: np.d
     return is_small and is_coarse and hidden == output and cell.clip is None
 
 
-def _with_brake(cell: Cell, x: Array, weights: Weights, lengths: Array) -> tuple[Array, Weights]:
+def _with_padding_input(cell: Cell, x: Array, weights: Any, lengths: Array) -> tuple[Array, Any]:
     """Adds an input that is 1 in padding, where it holds `c` still, or silences a relu."""
-    w_ih, *rest = weights
-    directions, steps, batch, features = x.shape
+    w_ih, (directions, steps, batch, features) = weights.w_ih, x.shape
     is_padding = jnp.arange(steps)[:, None] >= lengths[None]
-    brake = jnp.broadcast_to(is_padding[None, :, :, None], (directions, steps, batch, 1))
+    flags = jnp.broadcast_to(is_padding[None, :, :, None], (directions, steps, batch, 1))
     signs = np.repeat([-1, 1, 0, 0] if cell.kind == "lstm" else [-1], w_ih.shape[1] // cell.gates)
     force = signs * 2.0 ** min(jnp.finfo(x.dtype).maxexp - 2, 60)
     column = jnp.broadcast_to(jnp.asarray(force, x.dtype)[None, :, None], (*w_ih.shape[:2], 1))
@@ -71,16 +92,15 @@ def _with_brake(cell: Cell, x: Array, weights: Weights, lengths: Array) -> tuple
         spare = jnp.zeros((*extra.shape[:-1], -(features + 1) % 8), x.dtype)  # Keeps rows aligned.
         return jnp.concatenate([array, extra.astype(x.dtype), spare], -1)
 
-    return extend(x, brake), (extend(w_ih, column), *rest)
+    return extend(x, flags), weights._replace(w_ih=extend(w_ih, column))
 
 
 def _in_chunks(
-    cell: Cell, x: Array, state: State, weights: Weights, options: Options
+    context: Context, cell: Cell, x: Array, state: State, weights: RNNWeights
 ) -> tuple[Array, State]:
     """Bounds the workspace, and the CUDA graph, by running a long sequence in equal parts."""
     directions, steps, batch, features = x.shape
-    hidden, output = state[-1].shape[2], state[0].shape[2]
-    routine = _Routine(cell, is_projected=len(weights) > 4)
+    hidden, output = weights.w_hh.shape[1] // cell.gates, state.h.shape[2]
     if _is_persistent(cell, batch, hidden, output, x.dtype):
         most = _PERSISTENT_STEPS
     else:
@@ -89,8 +109,8 @@ def _in_chunks(
     most = min(most, max(1, MAX_ELEMENTS // max(1, batch * _widest_row(features, hidden))))
 
     def run(state: State, x: Array) -> tuple[State, Array]:
-        y, *last = reserve.run(routine, [x, *state, *weights], options, groups=1)
-        return tuple(last), y
+        y, last = jax.vmap(functools.partial(_chunk, context, cell=cell))(x, state, weights)
+        return last, y
 
     if steps <= most:
         state, y = run(state, x)
@@ -115,161 +135,114 @@ def _widest_row(features: int, hidden: int) -> int:
     return max(features, 7 * hidden)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Routine(reserve.Routine):
-    """Its operands are `x`, the state and the weights."""
+def _forward(context: Context, *operands: Any, training: bool, cell: Cell) -> tuple[Any, Any]:
+    """The residuals are cuDNN's reserve space."""
+    x, state, _ = operands
+    y = ShapeDtypeStruct((*x.shape[:2], state.h.shape[1]), x.dtype)
+    reserve = _reserve_type(cell, *operands) if training else None
+    inputs, outputs = (
+        _inputs(*operands),
+        _present(y=y, last_h=state.h, last_c=state.c, reserve=reserve),
+    )
+    passes = {"training" if training else "inference": [*inputs, *outputs]}
+    found = _call(operands, cell, passes, inputs, outputs)
+    return (found["y"], State(found["last_h"], found.get("last_c"))), found.get("reserve")
 
-    cell: Cell
-    is_projected: bool
 
-    needs_its_reserve = True
-
-    def __str__(self) -> str:
-        return self.cell.kind  # Keeps printed jaxprs short.
-
-    @property
-    def state_names(self) -> list[str]:
-        return ["h", "c"] if self.cell.kind == "lstm" else ["h"]
-
-    @property
-    def result_axes(self) -> list[int]:
-        return [1, *(0 for _ in self.state_names)]
-
-    @property
-    def operand_axes(self) -> list[int | None]:
-        return [*self.result_axes, *[None] * (4 + self.is_projected)]
-
-    def reference(self, *operands: Array) -> list[Array]:
-        y, last = scan(self.cell, *self._unpack(operands))
-        return [y, *last]
-
-    def reference_reserve(self, operands: Arrays, results: Arrays) -> Array:
-        return jnp.zeros_like(results[0], jnp.uint8, shape=(self._reserve_bytes(operands),))
-
-    def _reserve_bytes(self, operands: Arrays) -> int:
-        x, state, _ = self._unpack(operands)
-        per_step = {"lstm": 5, "gru": 6}.get(self.cell.kind, 1) * state[-1].size
-        per_step += sum(s.size for s in state) * self.is_projected
-        return custom_call.aligned(len(x) * per_step * x.dtype.itemsize + 512)
-
-    def forward(self, context: Context, *operands: Array, training: bool) -> list[Array]:
-        x, state, _ = self._unpack(operands)
-        results = {"y": ShapeDtypeStruct((*x.shape[:2], state[0].shape[1]), x.dtype)}
-        results |= {
-            f"last_{name}": type_of(s) for name, s in zip(self.state_names, state, strict=True)
+def _backward(context: Context, saved: Saved, cotangents: Any, *, cell: Cell) -> tuple[Any, ...]:
+    """Backpropagation through time. Its second step sums the weights' gradients over all steps."""
+    (x, state, weights), (dy, d_last) = saved.operands, cotangents
+    inputs = _inputs(x, state, weights) | _present(d_y=dy, d_last_h=d_last.h, d_last_c=d_last.c)
+    inputs |= dict(y=saved.results[0], reserve=saved.residuals)
+    # Both steps write to the reserve. As a result of the call, it is XLA's to copy if need be.
+    outputs = _present(reserve=saved.residuals, d_x=x, d_h=state.h, d_c=state.c)
+    passes = {"data_gradient": list(inputs | outputs)}
+    if wants_weights := any(saved.wanted[2]):
+        outputs["d_weights"] = inputs["weights"]
+        passes["weight_gradient"] = ["x", "h", "y", "reserve", "d_weights"]
+    found = _call(saved.operands, cell, passes, inputs, outputs)
+    d_weights = dict.fromkeys(weights._fields)
+    if wants_weights:
+        packed = _packed(weights)
+        parts = lax.split(found["d_weights"], [w.size for w in packed.values()])
+        d_weights |= {
+            name: d.reshape(packed[name].shape) for name, d in zip(packed, parts, strict=True)
         }
-        if training:
-            results["reserve"] = ShapeDtypeStruct((self._reserve_bytes(operands),), jnp.uint8)
-        inputs = self._inputs(operands)
-        passes = {"training" if training else "inference": [*inputs, *results]}
-        return list(self._call(operands, passes, inputs, results).values())
-
-    def backward(self, context: Context, saved: Saved, cotangents: Arrays) -> list[Array]:
-        operands, results, reserve, wanted, _ = saved
-        weights, data = self._unpack(operands)[2], ["x", *self.state_names]
-        seeds = ["d_y", *(f"d_last_{name}" for name in self.state_names)]
-        inputs = self._inputs(operands) | dict(zip(seeds, cotangents, strict=True))
-        inputs |= {"y": results[0], "reserve": reserve}
-        # Both passes write to the reserve. As a result of the call, it is XLA's to copy if need be.
-        outputs = {"reserve": type_of(reserve)} | {
-            f"d_{name}": type_of(inputs[name]) for name in data
-        }
-        passes = {"data_gradient": list(inputs | outputs)}
-        if max(wanted) >= len(data):
-            outputs["d_weights"] = type_of(inputs["weights"])
-            passes["weight_gradient"] = ["x", "h", "y", "reserve", "d_weights"]
-        found = self._call(operands, passes, inputs, outputs)
-        gradients = [found[f"d_{name}"] for name in data]
-        if "d_weights" in found:
-            gradients += _unpack_weights(found["d_weights"], weights)
-        return gradients
-
-    def _unpack(self, operands: Arrays) -> tuple[Array, State, Weights]:
-        end = 1 + len(self.state_names)
-        return operands[0], tuple(operands[1:end]), tuple(operands[end:])
-
-    def _inputs(self, operands: Arrays) -> dict[str, Array]:
-        x, state, weights = self._unpack(operands)
-        packed = jnp.concatenate([weights[index].ravel() for index in _packing_order(weights)])
-        return {"x": x, **dict(zip(self.state_names, state, strict=True)), "weights": packed}
-
-    def _call(
-        self,
-        operands: Arrays,
-        passes: dict[str, list[str]],
-        inputs: dict[str, Array],
-        outputs: dict[str, ShapeDtypeStruct],
-    ) -> dict[str, Array]:
-        """Runs each pass on the tensors that it names. A name in both dicts is updated in place."""
-        x, state, weights = self._unpack(operands)
-        (steps, batch, features), output, hidden = x.shape, state[0].shape[1], state[-1].shape[1]
-        self._check_limits(x, hidden, output)
-        persistent = _is_persistent(self.cell, batch, hidden, output, x.dtype)
-        parameters = dict(
-            cell=self.cell.kind,
-            sizes=dict(steps=steps, batch=batch, input=features, hidden=hidden, output=output),
-            clip=self.cell.clip,
-            tf32=self.cell.precision != lax.Precision.HIGHEST,
-            persistent=persistent,
-        )
-        tensors: list[tuple[str, Any]] = [*inputs.items(), *outputs.items()]
-        views = {
-            name: View.packed(index, [tensor.size]) for index, (name, tensor) in enumerate(tensors)
-        }
-
-        # The sizes that cuDNN 9.19 asks for, in elements for each row. The handler checks them.
-        row = max(
-            self.cell.gates * min(steps, 256) * hidden, steps * (max(features, hidden) + hidden)
-        )
-        row += steps * hidden * self.is_projected
-        if persistent:
-            row = max(row, steps * max(4 * (self.cell.gates + 1) * hidden, features + 15 * hidden))
-        elements = batch * (row + 8 * hidden) + sum(w.size for w in weights)
-
-        found = custom_call.run_many(
-            [
-                Step(
-                    "rnn",
-                    [views[role] for role in roles],
-                    {"pass": name, "roles": roles, **parameters},
-                )
-                for name, roles in passes.items()
-            ],
-            list(inputs.values()),
-            list(outputs.values()),
-            workspace_bytes=custom_call.aligned(_BLAS_WORKSPACE + elements * x.dtype.itemsize),
-            aliases=tuple(
-                (list(inputs).index(name), j) for j, name in enumerate(outputs) if name in inputs
-            ),
-        )
-        return dict(zip(outputs, found, strict=True))
-
-    def _check_limits(self, x: Array, hidden: int, output: int) -> None:
-        steps, batch, features = x.shape
-        if self.is_projected and output >= hidden:
-            raise UnsupportedError(
-                f"cuDNN projects only to a smaller size, not {hidden} to {output}"
-            )
-        if x.dtype == FLOAT64 and self.cell.clip not in (
-            None,
-            float(np.float32(self.cell.clip or 0)),
-        ):
-            raise UnsupportedError(f"cuDNN would round cell_clip={self.cell.clip} to float32")
-        row = _widest_row(features, hidden)
-        if (
-            max(steps * batch, features + hidden) * row > MAX_ELEMENTS
-            or batch > 2**24
-            or row > 2**20
-        ):
-            raise UnsupportedError("cuDNN takes under 2^31 elements at once")
+    return found["d_x"], State(found["d_h"], found.get("d_c")), weights._replace(**d_weights)
 
 
-def _packing_order(weights: Weights) -> list[int]:
+def _residuals(operands: Any, results: Any, *, cell: Cell) -> Array:
+    return jnp.zeros_like(results[0], jnp.uint8, shape=_reserve_type(cell, *operands).shape)
+
+
+_chunk = CustomVjp("cudnn", "recurrent", reference.scan, _forward, _backward, _residuals)
+
+
+def _reserve_type(cell: Cell, x: Array, state: State, weights: RNNWeights) -> ShapeDtypeStruct:
+    hidden = len(weights.w_hh) // cell.gates
+    row = {"lstm": 5, "gru": 6}.get(cell.kind, 1) * hidden
+    row += 0 if weights.w_hr is None else hidden + state.h.shape[1]
+    size = custom_call.aligned(x.shape[0] * x.shape[1] * row * x.itemsize + 512)
+    return ShapeDtypeStruct((size,), jnp.uint8)
+
+
+def _present(**tensors: Any) -> dict[str, Any]:
+    return {role: tensor for role, tensor in tensors.items() if tensor is not None}
+
+
+def _packed(w: RNNWeights) -> dict[str, Array]:
     """cuDNN keeps the matrices first, and then the biases."""
-    return sorted(range(len(weights)), key=lambda index: weights[index].ndim == 1)
+    return _present(w_ih=w.w_ih, w_hh=w.w_hh, w_hr=w.w_hr, b_ih=w.b_ih, b_hh=w.b_hh)
 
 
-def _unpack_weights(packed: Array, like: Weights) -> list[Array]:
-    order = _packing_order(like)
-    parts = dict(zip(order, lax.split(packed, [like[index].size for index in order]), strict=True))
-    return [parts[index].reshape(w.shape) for index, w in enumerate(like)]
+def _inputs(x: Array, state: State, weights: RNNWeights) -> dict[str, Array]:
+    packed = jnp.concatenate([w.ravel() for w in _packed(weights).values()])
+    return _present(x=x, h=state.h, c=state.c, weights=packed)
+
+
+def _call(
+    operands: Any, cell: Cell, passes: dict[str, list[str]], inputs: Any, outputs: Any
+) -> dict[str, Array]:
+    """Runs each pass on the tensors that it names. A name in both dicts is updated in place."""
+    x, state, weights = operands
+    (steps, batch, features), output = x.shape, state.h.shape[1]
+    hidden = len(weights.w_hh) // cell.gates
+    widest = _widest_row(features, hidden)
+    if (
+        max(steps * batch, features + hidden) * widest > MAX_ELEMENTS
+        or batch > 2**24
+        or widest > 2**20
+    ):
+        raise UnsupportedError("cuDNN takes under 2^31 elements at once")
+    persistent = _is_persistent(cell, batch, hidden, output, x.dtype)
+    parameters = dict(
+        cell=cell.kind,
+        sizes=dict(steps=steps, batch=batch, input=features, hidden=hidden, output=output),
+        clip=cell.clip,
+        tf32=cell.precision != lax.Precision.HIGHEST,
+        persistent=persistent,
+    )
+    tensors = [*inputs.items(), *outputs.items()]
+    views = {name: View.packed(i, [tensor.size]) for i, (name, tensor) in enumerate(tensors)}
+
+    # The sizes that cuDNN 9.19 asks for, in elements for each row.
+    row = max(cell.gates * min(steps, 256) * hidden, steps * (max(features, hidden) + hidden))
+    row += steps * hidden * (weights.w_hr is not None)
+    if persistent:
+        row = max(row, steps * max(4 * (cell.gates + 1) * hidden, features + 15 * hidden))
+    elements = batch * (row + 8 * hidden) + inputs["weights"].size
+
+    found = custom_call.run(
+        [
+            Step(
+                "rnn", [views[role] for role in roles], {"pass": name, "roles": roles, **parameters}
+            )
+            for name, roles in passes.items()
+        ],
+        list(inputs.values()),
+        list(outputs.values()),
+        workspace_bytes=custom_call.aligned(_BLAS_WORKSPACE + elements * x.itemsize),
+        is_estimate=True,
+        aliases=tuple((list(inputs).index(n), j) for j, n in enumerate(outputs) if n in inputs),
+    )
+    return dict(zip(outputs, found, strict=True))

@@ -12,17 +12,17 @@ struct Shared {
 // `w_hh` is (directions, blocks, all units, own gates). The gradient of a gate's product with `h`
 // is that in `d_projected`, but for a GRU's last gate, which goes to `d_candidate`.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    kernel(Tensor<const unsigned char> reserve, Tensor<const T> w_hh,
-           Tensor<const unsigned char> flags, Tensor<const T> d_y, Tensor<const T> d_last_h,
-           Tensor<const T> d_last_c, Tensor<T> d_projected, Tensor<T> d_candidate, Tensor<T> d_h,
-           Tensor<T> d_c) {
+    recurrent_backward(Tensor<const unsigned char> residuals, Tensor<const T> w_hh,
+                       Tensor<const unsigned char> flags, Tensor<const T> d_y,
+                       Tensor<const T> d_last_h, Tensor<const T> d_last_c, Tensor<T> d_projected,
+                       Tensor<T> d_candidate, Tensor<T> d_h, Tensor<T> d_c) {
   Shared& shared = SharedMemory<Shared>();
   const Place place;
   const Product<kAllUnits, kOwnGates> product(w_hh + (place.direction * kBlocks + place.block) *
                                                          kOwnGates * kAllUnits);
 
   const bool is_reversed = !place.direction;
-  const T* const first = reinterpret_cast<const T*>(reserve.data()) + kSlopes * place.Index();
+  const T* const first = reinterpret_cast<const T*>(residuals.data()) + kSlopes * place.Index();
   Cursor<const T, kSlopes * kCellsPerStep> saved(first, is_reversed), saved_ahead = saved;
   Cursor<const T, kCellsPerStep> seeds(d_y + place.Index(), is_reversed), seeds_ahead = seeds;
   Cursor<const unsigned char, kBatch> own_flags(flags + place.batch_row, is_reversed);
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Wide d_from_x[kGates], d_from_h[kGates];
     if (place.has_cell) {
       const bool is_live = place.is_real && !(flag & kPadding), is_reset = flag & kReset;
-      const State old = Retreat({d.h + Widen(d_output[0]), d.c}, slopes, d_from_x, d_from_h);
+      const State old = StepBackward({d.h + Widen(d_output[0]), d.c}, slopes, d_from_x, d_from_h);
       if (is_live) d = is_reset ? State{} : old;
       for (int gate = 0; gate < kGates; ++gate) {
         if (!is_live) d_from_x[gate] = d_from_h[gate] = 0;

@@ -22,8 +22,8 @@ Wide DecodeKept(Wide code) { return copysign(Wide(1), code) < 0 ? 1 + code : cod
 
 // `from_x` and `from_h` hold each gate's two products, with their biases.
 template <int gates, int count>
-State Advance(State old, const Wide (&from_x)[gates], const Wide (&from_h)[gates],
-              Vector<T, count>& slopes) {
+State StepForward(State old, const Wide (&from_x)[gates], const Wide (&from_h)[gates],
+                  Vector<T, count>& slopes) {
   const auto gate = [&](int i) { return from_x[i] + from_h[i]; };
   if constexpr (gates == 4) {
     const Wide i = Sigmoid(gate(0)), f = Sigmoid(gate(1)), g = Tanh(gate(2)), o = Sigmoid(gate(3));
@@ -51,7 +51,8 @@ State Advance(State old, const Wide (&from_x)[gates], const Wide (&from_h)[gates
 // Takes the gradient of the new state. Gives those of the gates' two products, and returns that of
 // the old state, less what passes through `w_hh`.
 template <int gates>
-State Retreat(State d, const Slopes& slopes, Wide (&d_from_x)[gates], Wide (&d_from_h)[gates]) {
+State StepBackward(State d, const Slopes& slopes, Wide (&d_from_x)[gates],
+                   Wide (&d_from_h)[gates]) {
   const auto slope = [&](int i) { return Widen(slopes[i]); };
   if constexpr (gates == 4) {
     const Wide d_c = d.c + d.h * slope(4);

@@ -35,10 +35,10 @@ void Publish(Shared& shared, const Place& place, int step, Wide h) {
 
 // `w_hh` is (directions, blocks, own gates, all units), and the biases (directions, gates, hidden).
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    kernel(Tensor<const T> projected, Tensor<const T> w_hh, Tensor<const T> b_ih,
-           Tensor<const T> b_hh, Tensor<const unsigned char> flags, Tensor<const T> h,
-           Tensor<const T> c, Tensor<T> y, Tensor<T> last_h, Tensor<T> last_c,
-           Tensor<unsigned char> reserve) {
+    recurrent_forward(Tensor<const T> projected, Tensor<const T> w_hh, Tensor<const T> b_ih,
+                      Tensor<const T> b_hh, Tensor<const unsigned char> flags, Tensor<const T> h,
+                      Tensor<const T> c, Tensor<T> y, Tensor<T> last_h, Tensor<T> last_c,
+                      Tensor<unsigned char> residuals) {
   Shared& shared = SharedMemory<Shared>();
   const Place place;
   const Product<kOwnGates, kAllUnits> product(w_hh + (place.direction * kBlocks + place.block) *
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Cursor<const unsigned char, kBatch> own_flags(flags + place.batch_row, is_reversed);
   Cursor<T, kCellsPerStep> outputs(y + place.Index(), is_reversed);
   Cursor<T, kSlopes * kCellsPerStep> saved(
-      reinterpret_cast<T*>(reserve.data()) + kSlopes * place.Index(), is_reversed);
+      reinterpret_cast<T*>(residuals.data()) + kSlopes * place.Index(), is_reversed);
   for (int step = 0; step < kLookAhead; ++step) ahead.Next();
 
 #pragma unroll 2
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
           (flag & kReset ? 0 : sums(place.row, gate * kUnits + place.unit)) + h_bias[gate];
     }
     Slopes slopes;
-    const State next = Advance(flag & kReset ? State{} : state, from_x, from_h, slopes);
+    const State next = StepForward(flag & kReset ? State{} : state, from_x, from_h, slopes);
     if (!(flag & kPadding)) state = next;
     if (step + 1 < kSteps) Publish(shared, place, step + 1, state.h);
     if (place.is_real) {

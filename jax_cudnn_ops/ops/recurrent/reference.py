@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_ops.core.dtypes import accumulator
-from jax_cudnn_ops.ops.recurrent.weights import GATES
+from jax_cudnn_ops.core import accumulator
+from jax_cudnn_ops.ops.recurrent.weights import GATES, RNNWeights
 
-State = tuple[Array, ...]
-"""`(h,)`, or an LSTM's `(h, c)`."""
-Weights = tuple[Array, ...]
-"""`w_ih`, `w_hh`, `b_ih`, `b_hh`, and with a projection `w_hr`."""
+
+class State(NamedTuple):
+    h: Array
+    c: Any = None  # Only an LSTM has it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Cell:
     kind: str
     precision: lax.Precision
     clip: float | None = None
+    unroll: int = 1  # Of the scan.
+
+    def __str__(self) -> str:
+        return self.kind  # Keeps printed jaxprs short.
 
     @property
     def gates(self) -> int:
@@ -34,21 +40,35 @@ class Cell:
         return jnp.where(jnp.abs(c) > self.clip, lax.stop_gradient(jnp.sign(c)) * self.clip, c)
 
 
+def layer(
+    x: Array, state: State, weights: RNNWeights, lengths: Any, resets: Any, *, cell: Cell
+) -> tuple[Array, State]:
+    """Takes `x (T, B, F)`, zero in padding, and a state and weights with the directions first.
+
+    The second direction runs backwards. The result is `(T, B, directions * size)`, zero in padding.
+    """
+    one = functools.partial(scan, cell=cell, is_live=live_steps(x, lengths), resets=resets)
+    return all_forward(jax.vmap(one), x, state, weights, lengths)
+
+
+def all_forward(
+    run: Callable[..., Any], x: Array, state: State, weights: RNNWeights, lengths: Any
+) -> tuple[Array, State]:
+    """A `layer` from a `run` of all directions forward, the second on reversed rows."""
+    is_paired = len(weights.w_hh) == 2
+    ys, last = run(jnp.stack([x, _reverse(x, lengths)]) if is_paired else x[None], state, weights)
+    y = jnp.concatenate([ys[0], _reverse(ys[1], lengths)], -1) if is_paired else ys[0]
+    return zero_padding(y, lengths), last
+
+
 def scan(
-    cell: Cell,
-    x: Array,
-    state: State,
-    weights: Weights,
-    *,
-    is_live: Array | None = None,
-    resets: Array | None = None,
-    unroll: int = 1,
+    x: Array, state: State, weights: Any, *, cell: Cell, is_live: Any = None, resets: Any = None
 ) -> tuple[Array, State]:
     """Runs over `x`, which is `(T, B, F)`. As in cuDNN, `c` is clipped where it is read.
 
     The masks are `(T, B)`. A step that is not live keeps the state, and its output is arbitrary.
     """
-    w_ih, w_hh, b_ih, b_hh, *w_hr = weights
+    w_ih, w_hh, b_ih, b_hh, w_hr = weights
     dtype, wide = x.dtype, accumulator(x.dtype)
 
     def linear(x: Array, w: Array) -> Array:
@@ -59,44 +79,68 @@ def scan(
 
     def step(old: State, inputs: tuple[Array, Array | None, Array | None]) -> tuple[State, Array]:
         from_x, is_live, is_reset = inputs
-        state = old if is_reset is None else tuple(jnp.where(is_reset[:, None], 0, s) for s in old)
-        from_h = linear(state[0], w_hh)
+        state = (
+            old
+            if is_reset is None
+            else jax.tree.map(lambda s: jnp.where(is_reset[:, None], 0, s), old)
+        )
+        from_h = linear(state.h, w_hh)
         # Gate by gate: XLA allocates all of a scan's buffers of one shape at once, and the
         # gradient of `from_x` would then be there throughout the forward pass.
         if cell.kind == "gru":
-            (*x_rz, x_n), (*h_rz, h_n) = (
-                jnp.split(from_x, 3, 1),
-                jnp.split(from_h + b_hh[None], 3, 1),
-            )
-            h, *c = update(jnp.stack([*map(jnp.add, x_rz, h_rz), x_n, h_n], 1), state[0])
+            *x_rz, x_n = jnp.split(from_x, 3, 1)
+            *h_rz, h_n = jnp.split(from_h + b_hh[None], 3, 1)
+            new = update(jnp.stack([*map(jnp.add, x_rz, h_rz), x_n, h_n], 1), state.h)
         else:
-            gates = (from_x + from_h).reshape(
-                from_x.shape[0], cell.gates, w_hh.shape[0] // cell.gates
-            )
-            h, *c = update(gates, *state[1:])
-        new = (linear(h, *w_hr) if w_hr else h, *c)
+            shape = from_x.shape[0], cell.gates, w_hh.shape[0] // cell.gates
+            new = update((from_x + from_h).reshape(shape), state.c)
+        new = new if w_hr is None else new._replace(h=linear(new.h, w_hr))
         if is_live is not None:
-            new = tuple(jnp.where(is_live[:, None], n, o) for n, o in zip(new, old, strict=True))
-        return new, new[0]
+            new = jax.tree.map(functools.partial(jnp.where, is_live[:, None]), new, old)
+        return new, new.h
 
     bias = b_ih.astype(wide) + (0 if cell.kind == "gru" else b_hh.astype(wide))
     from_x = (linear(x, w_ih) + bias[None, None]).astype(dtype)
-    start = (state[0], *(c.astype(wide) for c in state[1:]))
-    last, y = lax.scan(step, start, (from_x, is_live, resets), unroll=unroll)
-    return y, tuple(s.astype(dtype) for s in last)
+    start = State(state.h, jax.tree.map(lambda c: c.astype(wide), state.c))
+    last, y = lax.scan(step, start, (from_x, is_live, resets), unroll=cell.unroll)
+    return y, jax.tree.map(lambda s: s.astype(dtype), last)
 
 
-def _update(cell: Cell, gates: Array, *rest: Array) -> State:
+def _update(cell: Cell, gates: Array, kept: Array | None) -> State:
     """`gates` is `(B, gates, size)`. A GRU's last gate comes in two parts."""
     dtype, wide = gates.dtype, accumulator(gates.dtype)
-    values = [x.astype(wide) for x in (*jnp.unstack(gates, axis=1), *rest)]
+    values = [x.astype(wide) for x in (*jnp.unstack(gates, axis=1), kept) if x is not None]
     match cell.kind:
         case "lstm":
             i, f, g, o, c = values
             c = jax.nn.sigmoid(f) * cell.clipped(c) + jax.nn.sigmoid(i) * jnp.tanh(g)
-            return (jax.nn.sigmoid(o) * jnp.tanh(cell.clipped(c))).astype(dtype), c
+            return State((jax.nn.sigmoid(o) * jnp.tanh(cell.clipped(c))).astype(dtype), c)
         case "gru":
             r, z, x_n, h_n, h = values
             z, n = jax.nn.sigmoid(z), jnp.tanh(x_n + jax.nn.sigmoid(r) * h_n)
-            return (((1 - z) * n + z * h).astype(dtype),)
-    return ((jnp.tanh if cell.kind == "tanh" else jax.nn.relu)(*values).astype(dtype),)
+            return State(((1 - z) * n + z * h).astype(dtype))
+    return State((jnp.tanh if cell.kind == "tanh" else jax.nn.relu)(*values).astype(dtype))
+
+
+def live_steps(x: Array, lengths: Array | None) -> Array | None:
+    return None if lengths is None else jnp.arange(x.shape[0])[:, None] < lengths[None]
+
+
+def zero_padding(x: Array, lengths: Array | None) -> Array:
+    is_live = live_steps(x, lengths)
+    return x if is_live is None else jnp.where(is_live[..., None], x, 0)
+
+
+def _reverse(x: Array, lengths: Array | None) -> Array:
+    """Reverses each row within its length, and leaves its padding in place."""
+    if lengths is None or x.size == 0:
+        return x[::-1]
+    steps = jnp.arange(x.shape[0])[:, None]
+    sources = jnp.where(steps < lengths[None], lengths[None] - 1 - steps, steps)
+    return jax.vmap(_permute_steps, 1, 1)(x, sources)
+
+
+def _permute_steps(row: Array, sources: Array) -> Array:
+    return row.at[sources].get(
+        mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
+    )

@@ -209,13 +209,13 @@ class Network:
             )
         return cls(checked, hidden, output)
 
-    def complete(self, weights: RNNWeights) -> tuple[Array, ...]:
-        """The fields in order, with zeros for a missing bias and identities for a skipped input."""
+    def complete(self, weights: RNNWeights) -> RNNWeights:
+        """With zeros for a missing bias and identities for a skipped input."""
         rows, dtype = len(weights.w_hh), weights.w_hh.dtype
         if weights.w_ih is None:
             identity = jnp.eye(self.hidden, dtype=dtype)
             weights = weights._replace(w_ih=jnp.tile(identity, (rows // self.hidden, 1)))
-        return tuple(w for w in with_biases(weights, dtype) if w is not None)
+        return with_biases(weights, dtype)
 
 
 def with_biases(weights: RNNWeights, dtype: DTypeLike | None = None) -> RNNWeights:

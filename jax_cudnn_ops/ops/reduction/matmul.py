@@ -5,16 +5,10 @@ import math
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.dtypes import FLOAT32
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime import library as native
-from jax_cudnn_ops.runtime.graph import Graph
-from jax_cudnn_ops.runtime.program import View
+from jax_cudnn_ops.core import FLOAT32, Options, Shape
+from jax_cudnn_ops.runtime import Graph, View, custom_call, device
 
 _BLAS_WORKSPACE = 2**25 + 256  # What cuDNN asks for, whatever the size.
-_SUMS = 16384  # Enough independent sums to fill a GPU.
 _COLUMNS = 32  # The width of a tile.
 _ROWS = 32  # Under this many addends a partial sum is not worth writing.
 _MANY_ROWS = 4096  # Longer sums leave too few blocks at work.
@@ -26,12 +20,12 @@ def may_be_exact(options: Options, x: Array) -> bool:
         x.size * x.dtype.itemsize >= _BLAS_WORKSPACE
         and options.workspace_limit >= _BLAS_WORKSPACE
         and not options.deterministic  # The trial depends on the memory that is free.
-        and native.attached_gpu() is not None
+        and device.target().is_attached
     )
 
 
 def partial_sums(options: Options, x: Array) -> tuple[Array, int]:
-    """A `stages.Kernel`."""
+    """A `cudnn.Kernel`."""
     fold = _choose_fold(*x.shape)
     return _multiply(options, x, fold), x.shape[1] - x.shape[1] % fold
 
@@ -48,9 +42,10 @@ def whole_sums(options: Options, x: Array, *, scale: float, dtype: np.dtype) -> 
 
 def _choose_fold(outer: int, length: int, inner: int) -> int:
     """How many rows to lay side by side, so that a narrow sum has enough columns."""
-    if inner == 1 and outer >= _SUMS // 4:
+    sums = device.target().lanes  # Enough independent ones to fill the GPU.
+    if inner == 1 and outer >= sums // 4:
         return 1
-    wanted = max(1, _SUMS // (outer * inner), _COLUMNS // inner, length // _MANY_ROWS)
+    wanted = max(1, sums // (outer * inner), _COLUMNS // inner, length // _MANY_ROWS)
     if wanted == 1 and inner % 8 == 0:
         return 1
     most = max(1, min(max(2 * wanted, 8), length // _ROWS))

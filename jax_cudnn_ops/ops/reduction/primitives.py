@@ -1,97 +1,44 @@
-"""Sum and broadcast: two linear primitives that transpose into each other."""
+"""The reductions' primitives. Sum and broadcast are linear, and transpose into each other."""
 
-import contextlib
 import functools
-import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.dtypes import FLOAT32, accumulator
-from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.primitive import Context, Op
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.core.sharding import explicit_sharding, map_groups
-from jax_cudnn_ops.ops.common.shapes import collapse, kept, shifted
-from jax_cudnn_ops.ops.reduction import cudnn as stages
-from jax_cudnn_ops.ops.reduction import matmul as products
-from jax_cudnn_ops.runtime import custom_call
+from jax_cudnn_ops.core import Backend, Context, Op, Shape, accumulator
+from jax_cudnn_ops.core.sharding import explicit_sharding
+from jax_cudnn_ops.ops.common.shapes import shifted
+from jax_cudnn_ops.ops.reduction import cudnn, reference
+
+_SUMS = cudnn.sum_in_one_stage, cudnn.sum_by_matmul, cudnn.sum_by_slices
+_sum = Op("sum", reference.total, [Backend("cudnn", run) for run in _SUMS])
+# cuDNN has no gradient for the other reductions, so the reference gives it.
+reduce = Op("reduce", reference.reduce, [Backend("cudnn", cudnn.reduce)])
 
 
 def total(
-    x: Array,
-    axes: tuple[int, ...],
-    options: Options,
-    *,
-    divisor: Any = 1,
-    dtype: np.dtype | None = None,
+    x: Array, axes: tuple[int, ...], context: Context, *, divisor: Any = 1, dtype: Any = None
 ) -> Array:
     """Sums over `axes`, which it keeps, in at least float32. Then divides, and casts to `dtype`."""
-    return _sum(x, axes=axes, divisor=divisor, dtype=dtype, options=options)
-
-
-def _add(x: Array, *, axes: tuple[int, ...]) -> Array:
-    return jnp.sum(x.astype(accumulator(x.dtype)), axes, keepdims=True)
-
-
-def _divide(sums: Array, divisor: Any, dtype: np.dtype | None) -> Array:
-    y = sums if divisor == 1 else sums / divisor
-    return y if dtype is None else y.astype(dtype)
-
-
-def _sum_reference(x: Array, *, axes: tuple[int, ...], divisor: Any, dtype: Any) -> Array:
-    return _divide(_add(x, axes=axes), divisor, dtype)
-
-
-def _sum_route(
-    context: Context, x: Array, *, axes: tuple[int, ...], divisor: Any, dtype: Any
-) -> Array:
-    sizes, reduced = collapse(x.shape, [axis in axes for axis in range(x.ndim)])
-    if reduced in ((False, True), (False, True, False)):
-        shards = context.shards(x.shape[0])
-        x_3d = x.reshape(*sizes[:2], -1)
-        if products.needs_one_stage(x.dtype, (sizes[0] // shards, *x_3d.shape[1:])):
-            kernel = functools.partial(
-                products.whole_sums,
-                context.options,
-                scale=1 / divisor,
-                dtype=FLOAT32 if dtype is None else dtype,
-            )
-            sums = map_groups(kernel, [x_3d], shards=shards, elements=x.size)
-            return sums.reshape(kept(x.shape, axes))
-
-    def in_stages(kernel: stages.Kernel, x: Array) -> Array:
-        sums = stages.reduce_in_stages(
-            context, x, axes, kernel=kernel, legacy_mode="sum", reference=_add, finish=_add
-        )
-        return _divide(sums, divisor, dtype)
-
-    if x.dtype != FLOAT32:
-        return in_stages(products.partial_sums, x)
-    if products.may_be_exact(context.options, x):
-        with contextlib.suppress(UnsupportedError):
-            return custom_call.follow(functools.partial(in_stages, products.partial_sums), x)
-    add_slices = functools.partial(functools.reduce, operator.add)
-    return in_stages(functools.partial(stages.combine_slices, add_slices), x)
-
-
-_sum = Op("sum", _sum_reference, _sum_route)
+    return _sum(x, axes=axes, divisor=divisor, dtype=dtype, context=context)
 
 
 @_sum.def_linear
-def _sum_transpose(cotangent: Array, x: Any, *, divisor: Any, options: Options, **_: Any) -> Array:
-    share = _divide(cotangent.astype(accumulator(x.dtype)), divisor, x.dtype)
-    return broadcast_as(share, x, options)
+def _sum_transpose(cotangent: Array, x: Any, *, divisor: Any, context: Context, **_: Any) -> Array:
+    """Each addend of `sum(x) / n` gets `g / n`."""
+    share = reference.divide(cotangent.astype(accumulator(x.dtype)), divisor, x.dtype)
+    return broadcast_as(share, x, context)
 
 
-@_sum.def_batch
-def _sum_batch(x: Array, *, axes: tuple[int, ...], **params: Any) -> Array:
-    return _sum(x, axes=shifted(axes), **params)
+def _batch(op: Op, x: Array, *, axes: tuple[int, ...], **params: Any) -> Array:
+    return op(x, axes=shifted(axes), **params)
+
+
+_sum.def_batch(functools.partial(_batch, _sum))
+reduce.def_batch(functools.partial(_batch, reduce))
 
 
 def _broadcast_reference(x: Array, *, shape: Shape, sharding: NamedSharding | None) -> Array:
@@ -99,36 +46,37 @@ def _broadcast_reference(x: Array, *, shape: Shape, sharding: NamedSharding | No
 
 
 # cuDNN has no engine for a broadcast. The primitive is there for its transpose.
-_broadcast = Op("broadcast", _broadcast_reference, route=None)
+_broadcast = Op("broadcast", _broadcast_reference)
 
 
-def broadcast_as(x: Array, aval: Any, options: Options) -> Array:
+def broadcast_as(x: Array, aval: Any, context: Context) -> Array:
     """Broadcasts `x` to the shape and sharding of `aval`, which has the same rank."""
     sharding = explicit_sharding(aval)
     if x.shape == aval.shape and sharding in (None, jax.typeof(x).sharding):
         return x
-    return _broadcast(x, shape=aval.shape, sharding=sharding, options=options)
+    return _broadcast(x, shape=aval.shape, sharding=sharding, context=context)
 
 
-def sum_as(x: Array, aval: Any, options: Options) -> Array:
+def sum_as(x: Array, aval: Any, context: Context) -> Array:
     """Sums and casts `x` to the shape and dtype of `aval`, which has the same rank."""
     axes = tuple(axis for axis in range(x.ndim) if x.shape[axis] != aval.shape[axis])
-    summed = total(x, axes, options) if axes else x
+    summed = total(x, axes, context) if axes else x
     if not jnp.issubdtype(aval.dtype, jnp.complexfloating):
         summed = summed.real
     return summed.astype(aval.dtype)
 
 
 @_broadcast.def_linear
-def _broadcast_transpose(cotangent: Array, x: Any, *, options: Options, **_: Any) -> Array:
-    return sum_as(cotangent, x, options)
+def _broadcast_transpose(cotangent: Array, x: Any, *, context: Context, **_: Any) -> Array:
+    """An element that is copied gets the sum of its copies' cotangents."""
+    return sum_as(cotangent, x, context)
 
 
 @_broadcast.def_batch
 def _broadcast_batch(
-    x: Array, *, shape: Shape, sharding: NamedSharding | None, options: Options
+    x: Array, *, shape: Shape, sharding: NamedSharding | None, context: Context
 ) -> Array:
     if mapped := explicit_sharding(jax.typeof(x)):
         rest = mapped.spec[1:] if sharding is None else sharding.spec
         sharding = NamedSharding(mapped.mesh, PartitionSpec(mapped.spec[0], *rest))
-    return _broadcast(x, shape=(x.shape[0], *shape), sharding=sharding, options=options)
+    return _broadcast(x, shape=(x.shape[0], *shape), sharding=sharding, context=context)

@@ -1,4 +1,4 @@
-"""The reference for `grid_sample`: a weighted sum of the pixels around each point."""
+"""The spatial transformer in `jax.numpy`. A sample is a weighted sum of the pixels around it."""
 
 import dataclasses
 import itertools
@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jax_cudnn_ops.core import vjp as reserve
-from jax_cudnn_ops.core.dtypes import accumulator
+from jax_cudnn_ops.core import accumulator
 
 MODES = ("bilinear", "nearest", "bicubic")
 PADDING_MODES = ("zeros", "border", "reflection")
@@ -21,37 +21,53 @@ Tap = tuple[Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampler(reserve.Routine):
-    """Takes the images and the grid, both floats."""
-
+class Sampler:
     mode: str
     padding_mode: str
     align_corners: bool
     channels_first: bool
 
-    operand_axes = (0, 0)
-
     @property
     def band(self) -> int:
         return 1 if self.channels_first else 3
 
-    def reference(self, *operands: Array) -> list[Array]:
-        dtype = jnp.result_type(*operands)
-        x, grid = (a.astype(accumulator(dtype)) for a in operands)
-        y = _sample(
-            jnp.moveaxis(x, self.band, 3), grid, self.mode, self.padding_mode, self.align_corners
-        )
-        return [jnp.moveaxis(y, 3, self.band).astype(dtype)]
+
+def affine_grid(theta: Array, *, height: int, width: int) -> Array:
+    """With aligned corners."""
+
+    def spaced(count: int) -> Any:
+        xp = _numpy_for(count)
+        last = xp.asarray(count - 1, theta.dtype)
+        return (2 * xp.arange(count, dtype=theta.dtype) - last) / xp.maximum(last, 1)
+
+    xs, ys = spaced(width)[None, None, :, None], spaced(height)[None, :, None, None]
+    along_x, along_y, centre = jnp.unstack(theta[:, None, None], axis=-1)
+    return along_x * xs + along_y * ys + centre
 
 
-def _sample(x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool) -> Array:
-    """`x` is `(N, H, W, C)`. A point that is not finite gives NaN, unless a border catches it."""
-    along_y = _taps(grid[..., 1], x.shape[1], mode, padding_mode, align_corners)
-    along_x = _taps(grid[..., 0], x.shape[2], mode, padding_mode, align_corners)
+def extent(size: int, align_corners: bool, dtype: np.dtype) -> Any:
+    """Where the last pixel's centre lies. An only pixel lies at zero."""
+    xp = _numpy_for(size)
+    return xp.asarray(size - 1, dtype) / xp.maximum(1, xp.asarray(size - int(align_corners), dtype))
+
+
+def _numpy_for(size: Any) -> Any:
+    """NumPy divides exactly, where a GPU may not, but takes no symbolic size."""
+    return np if isinstance(size, int) else jnp
+
+
+def grid_sample(x: Array, grid: Array, *, sampler: Sampler) -> Array:
+    """A point that is not finite gives NaN, unless a border catches it."""
+    dtype = jnp.result_type(x, grid)
+    x, grid = (a.astype(accumulator(dtype)) for a in (x, grid))
+    x = jnp.moveaxis(x, sampler.band, 3)
+    along_y = _taps(grid[..., 1], x.shape[1], sampler)
+    along_x = _taps(grid[..., 0], x.shape[2], sampler)
     # One gather for all taps, so that the gradient is one scatter.
     taps = [(i, j, a * b) for (i, a), (j, b) in itertools.product(along_y, along_x)]
     rows, columns, weights = (jnp.stack(part, -1) for part in zip(*taps, strict=True))
-    return jnp.sum(jax.vmap(_pick)(x, rows, columns) * weights[..., None], -2)
+    y = jnp.sum(jax.vmap(_pick)(x, rows, columns) * weights[..., None], -2)
+    return jnp.moveaxis(y, 3, sampler.band).astype(dtype)
 
 
 def pixels(points: Array, size: Any, align_corners: bool) -> Array:
@@ -63,7 +79,9 @@ def _pick(image: Array, rows: Array, columns: Array) -> Array:
     return image.at[rows, columns].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _taps(points: Array, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[Tap]:
+def _taps(points: Array, size: int, sampler: Sampler) -> list[Tap]:
+    mode, padding_mode, align_corners = sampler.mode, sampler.padding_mode, sampler.align_corners
+
     def confine(place: Array) -> Array:
         if padding_mode == "reflection":
             place = _reflect(place, size, align_corners)

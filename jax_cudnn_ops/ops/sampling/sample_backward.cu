@@ -2,8 +2,8 @@
 #include "ops/sampling/sample.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    kernel(Tensor<const Image> x, Tensor<const Grid> grid, Tensor<const Result> dy, Tensor<Wide> dx,
-           Tensor<Grid> dgrid) {
+    sample_backward(Tensor<const Image> x, Tensor<const Grid> grid, Tensor<const Result> dy,
+                    Tensor<Wide> dx, Tensor<Grid> dgrid) {
   const Sample sample(grid.data());
   const auto& rows = sample.rows;
   const auto& columns = sample.columns;

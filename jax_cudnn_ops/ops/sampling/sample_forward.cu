@@ -2,7 +2,7 @@
 #include "ops/sampling/sample.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    kernel(Tensor<const Image> x, Tensor<const Grid> grid, Tensor<Result> y) {
+    sample_forward(Tensor<const Image> x, Tensor<const Grid> grid, Tensor<Result> y) {
   const Sample sample(grid.data());
   sample.ForEachChannel([&](int channel) {
     Wide sums[kWidth] = {};

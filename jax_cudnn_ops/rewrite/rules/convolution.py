@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_cudnn_ops.core import arguments
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.backend import dispatch
-from jax_cudnn_ops.core.settings import Options
+from jax_cudnn_ops.core import Shape, arguments, choose
 from jax_cudnn_ops.ops.common.windows import Window
-from jax_cudnn_ops.ops.convolution.cudnn import Convolution, objection
+from jax_cudnn_ops.ops.convolution.api import BACKENDS
 from jax_cudnn_ops.ops.convolution.primitives import solve
+from jax_cudnn_ops.ops.convolution.reference import Convolution
 
 
 def _match(
@@ -88,17 +86,16 @@ def _match(
         return None
     op = "conv_transpose" if is_dilated else "conv"
     resolved = arguments.precision(op, precision or "default")
-    against = objection(is_depthwise or is_of_depthwise_kernel, window_strides, rhs_dilation)
+    case = is_depthwise or is_of_depthwise_kernel, window_strides, rhs_dilation
 
     def replacement(lhs: Array, rhs: Array) -> Array:
-        def compute(options: Options) -> Array:
-            def solve_for(window: Window, **known: Array) -> Array:
-                return solve(Convolution(window, groups, resolved), known, options)
+        context = choose(op, None, BACKENDS, [lhs, rhs], *case)
 
-            found = reading(lhs.transpose(n, *of_lhs, c), rhs.transpose(*of_rhs, i, o), solve_for)
-            return found.transpose(np.argsort([out_n, *of_out, out_c]))
+        def solve_for(window: Window, **known: Array) -> Array:
+            return solve(Convolution(window, groups, resolved), known, context)
 
-        return dispatch(op, compute, [lhs, rhs], None, lambda: against)
+        found = reading(lhs.transpose(n, *of_lhs, c), rhs.transpose(*of_rhs, i, o), solve_for)
+        return found.transpose(np.argsort([out_n, *of_out, out_c]))
 
     return replacement
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_cudnn_ops.core.arguments import Shape
+from jax_cudnn_ops.core import Shape
 from jax_cudnn_ops.ops.pooling.api import avg_pool, max_pool, sum_pool
 
 

@@ -13,14 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core.arguments import Shape
-from jax_cudnn_ops.core.dtypes import FLOAT64, FLOATS
-from jax_cudnn_ops.core.primitive import Context
-from jax_cudnn_ops.core.sharding import map_groups
+from jax_cudnn_ops.core import FLOAT64, FLOATS, Backend, Context, Shape
 from jax_cudnn_ops.ops.common.shapes import can_align, collapse
-from jax_cudnn_ops.runtime import custom_call, grid
-from jax_cudnn_ops.runtime.graph import Graph, Value
-from jax_cudnn_ops.runtime.program import View
+from jax_cudnn_ops.runtime import Graph, Value, View, custom_call, grid, map_groups
 
 _TILE = 256
 _WORTH_WIDENING = 2**16  # Elements. Below it, repeating a row costs more than it saves.
@@ -41,7 +36,7 @@ def run(context: Context, formula: Formula, operands: Sequence[Array], dtype: np
     shape = operands[0].shape
 
     def kernel(*slices: Array) -> Array:
-        tiled = _stack_slabs(_as_three_axes(slices))
+        tiled = _stack_strips(_as_three_axes(slices))
         if formula.legacy and FLOAT64 in (dtype, *(x.dtype for x in tiled)):
             return formula.legacy(*(x.astype(FLOAT64) for x in tiled)).astype(dtype)
         graph = Graph(*(View.packed(index, x.shape) for index, x in enumerate(tiled)))
@@ -56,7 +51,7 @@ def run(context: Context, formula: Formula, operands: Sequence[Array], dtype: np
     )
 
 
-def objection(operands: Sequence[Array], dtype: np.dtype) -> str | None:
+def slower(operands: Sequence[Array], dtype: np.dtype) -> str | None:
     """Why `"auto"` leaves this elementwise call to XLA, if it does."""
     if dtype == FLOAT64:
         return "cuDNN's float64 routines are slower than XLA"
@@ -75,6 +70,10 @@ def objection(operands: Sequence[Array], dtype: np.dtype) -> str | None:
     if len(full) > 1 and _choose_split(collapsed)[1].count(full) > collapsed.count(full):
         return "cuDNN would need this broadcast written out in full"
     return None
+
+
+BACKENDS = (Backend("cudnn", slower=slower),)
+"""For the ops that are one elementwise formula."""
 
 
 def _collapse(shapes: Sequence[Shape]) -> list[Shape]:
@@ -127,14 +126,14 @@ def _widen(operands: Sequence[Array]) -> list[Array]:
     ]
 
 
-def _stack_slabs(operands: list[Array]) -> list[Array]:
-    """A shared row is written out for each slab, since cuDNN ignores its batch stride."""
+def _stack_strips(operands: list[Array]) -> list[Array]:
+    """A shared row is written out for each strip, since cuDNN ignores its batch stride."""
     batch, rows, width = operands[0].shape
-    height = grid.slab_height(rows, width)
+    height = grid.strip_height(rows, width)
     if batch > 1 or height == rows:
         return operands
-    slabs = rows // height
+    strips = rows // height
     return [
-        x.reshape(slabs, height, -1) if x.shape[1] == rows else jnp.tile(x, (slabs, 1, 1))
+        x.reshape(strips, height, -1) if x.shape[1] == rows else jnp.tile(x, (strips, 1, 1))
         for x in operands
     ]

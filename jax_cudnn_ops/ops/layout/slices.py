@@ -7,22 +7,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core.dtypes import FLOAT64
-from jax_cudnn_ops.core.primitive import Context, Op
-from jax_cudnn_ops.core.settings import Options
-from jax_cudnn_ops.core.sharding import map_groups
+from jax_cudnn_ops.core import FLOAT64, Backend, Context, Op, is_linear
 from jax_cudnn_ops.ops.common.shapes import with_size
-from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime.graph import Graph
-from jax_cudnn_ops.runtime.program import Step, View
+from jax_cudnn_ops.runtime import Graph, Step, View, custom_call, map_groups
 
 _TILE_ROWS, _SHORT_ROW = 64, 1024
 
 
-class Piece(NamedTuple):
+class Slice(NamedTuple):
     """`length` entries of an operand, from index `source` to index `destination` of the result."""
 
     source: int
@@ -30,44 +26,44 @@ class Piece(NamedTuple):
     length: int
 
 
-def splice(
-    operands: Sequence[Array], pieces: Sequence[Piece], axis: int, size: int, options: Options
+def copy_slices(
+    operands: Sequence[Array], slices: Sequence[Slice], axis: int, size: int, context: Context
 ) -> Array:
-    """An array of `size` along `axis`, with one piece of each operand, in order, and else zeros."""
-    parts = [part for part in zip(operands, pieces, strict=True) if part[1].length != 0]
-    operands, pieces = zip(*parts, strict=True) if parts else (operands[:1], pieces[:1])
-    if pieces[0].length == size == operands[0].shape[axis]:
+    """An array of `size` along `axis`, with one slice of each operand, in order, and else zeros."""
+    pairs = [pair for pair in zip(operands, slices, strict=True) if pair[1].length != 0]
+    operands, slices = zip(*pairs, strict=True) if pairs else (operands[:1], slices[:1])
+    if slices[0].length == size == operands[0].shape[axis]:
         return operands[0]
-    return _splice(*operands, pieces=tuple(pieces), axis=axis, size=size, options=options)
+    return _copy_slices(*operands, slices=tuple(slices), axis=axis, size=size, context=context)
 
 
-def _gaps(pieces: Sequence[Piece], size: int) -> list[tuple[int, int]]:
-    """Start and length of the zeros after each piece, with those before the first in front."""
-    starts = [0, *(piece.destination + piece.length for piece in pieces)]
-    stops = [*(piece.destination for piece in pieces), size]
+def _gaps(slices: Sequence[Slice], size: int) -> list[tuple[int, int]]:
+    """Start and length of the zeros after each slice, with those before the first in front."""
+    starts = [0, *(part.destination + part.length for part in slices)]
+    stops = [*(part.destination for part in slices), size]
     return [(start, stop - start) for start, stop in zip(starts, stops, strict=True)]
 
 
-def _reference(*operands: Array, pieces: tuple[Piece, ...], axis: int, size: int) -> Array:
-    gaps = [length for _, length in _gaps(pieces, size)]
+def _reference(*operands: Array, slices: tuple[Slice, ...], axis: int, size: int) -> Array:
+    gaps = [length for _, length in _gaps(slices, size)]
     parts = []
-    for i, (x, piece) in enumerate(zip(operands, pieces, strict=True)):
-        part = lax.slice_in_dim(x, piece.source, piece.source + piece.length, axis=axis)
+    for i, (x, (source, _, length)) in enumerate(zip(operands, slices, strict=True)):
+        part = lax.slice_in_dim(x, source, source + length, axis=axis)
         widths = [(0, 0, 0)] * x.ndim
         widths[axis] = (0 if i else gaps[0], gaps[i + 1], 0)
         parts.append(part if widths[axis] == (0, 0, 0) else lax.pad(part, x.dtype.type(0), widths))
     return jnp.concatenate(parts, axis)
 
 
-def _route(
-    context: Context, *operands: Array, pieces: tuple[Piece, ...], axis: int, size: int
+def _on_cudnn(
+    context: Context, *operands: Array, slices: tuple[Slice, ...], axis: int, size: int
 ) -> Array:
     shape, dtype = with_size(operands[0].shape, axis, size), operands[0].dtype
     inner = math.prod(shape[axis + 1 :])
 
     def copy_rows(*sources: Array) -> Array:
         rows = sources[0].shape[0]
-        gaps = [gap for gap in _gaps(pieces, size) if gap[1]]
+        gaps = [gap for gap in _gaps(slices, size) if gap[1]]
         widest = inner * max((length for _, length in gaps), default=0)
         # A memset pays for each row, so many short ones are copied from a tile of zeros instead.
         copy_zeros = dtype != FLOAT64 and rows >= 64 * _TILE_ROWS and 0 < widest <= _SHORT_ROW
@@ -80,7 +76,7 @@ def _route(
 
         copies = [
             step
-            for i, (source, destination, length) in enumerate(pieces)
+            for i, (source, destination, length) in enumerate(slices)
             for step in _copy(
                 view(i, source, length), view(output, destination, length), dtype, context
             )
@@ -128,38 +124,28 @@ def _clear(gap: View, tile: int | None, context: Context) -> list[Step]:
     return [*graph.store(graph.inputs[0], tiles, context.options), *rest]
 
 
-_splice = Op("splice", _reference, _route)
+_copy_slices = Op("copy_slices", _reference, [Backend("cudnn", _on_cudnn)])
 
 
-@_splice.def_jvp
-def _jvp(
-    result: Array,
-    operands: Any,
-    tangents: Sequence[Array | None],
-    *,
-    pieces: tuple[Piece, ...],
-    **params: Any,
-) -> Array:
-    kept = [piece for piece, tangent in zip(pieces, tangents, strict=True) if tangent is not None]
-    return splice([tangent for tangent in tangents if tangent is not None], kept, **params)
+@_copy_slices.def_jvp
+def _jvp(result: Array, operands: Any, tangents: Any, *, slices: Any, **params: Any) -> Array:
+    """It is linear. Where an operand has no tangent, its slice becomes zeros."""
+    moving = [part for part, tangent in zip(slices, tangents, strict=True) if tangent is not None]
+    return copy_slices(jax.tree.leaves(tangents), moving, **params)
 
 
-@_splice.def_transpose
+@_copy_slices.def_transpose
 def _transpose(
-    cotangent: Array,
-    operands: Sequence[Any],
-    index: int,
-    *,
-    pieces: tuple[Piece, ...],
-    axis: int,
-    size: int,
-    options: Options,
-) -> Array:
-    source, destination, length = pieces[index]
-    back = Piece(destination, source, length)
-    return splice([cotangent], [back], axis, operands[index].shape[axis], options)
+    cotangent: Array, operands: Any, *, slices: Any, axis: int, context: Context, **_: Any
+) -> list[Array]:
+    """Each operand gets its slice of the cotangent back, and zeros around it."""
+    return [
+        copy_slices([cotangent], [Slice(destination, source, length)], axis, x.shape[axis], context)
+        for x, (source, destination, length) in zip(operands, slices, strict=True)
+        if is_linear(x)
+    ]
 
 
-@_splice.def_batch
+@_copy_slices.def_batch
 def _batch(*operands: Array, axis: int, **params: Any) -> Array:
-    return _splice(*operands, axis=axis + 1, **params)
+    return _copy_slices(*operands, axis=axis + 1, **params)

@@ -1,4 +1,4 @@
-"""Private. The project's own CUDA kernels, which `xla_ffi/nvrtc/kernel.cc` compiles at run time."""
+"""The project's own CUDA kernels, which `xla_ffi/nvrtc/kernel.cc` compiles at run time."""
 
 import functools
 import importlib.resources
@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core.errors import UnsupportedError
+from jax_cudnn_ops.core import UnsupportedError
 from jax_cudnn_ops.runtime import custom_call
-from jax_cudnn_ops.runtime import library as native
 from jax_cudnn_ops.runtime.program import Step, View
 
 THREADS = 256
@@ -34,7 +33,7 @@ _TYPES = {
 
 
 def launch(
-    name: str,
+    path: str,
     inputs: Sequence[Array | None],
     outputs: Sequence[ShapeDtypeStruct | Array | None],
     *,
@@ -43,7 +42,9 @@ def launch(
     cluster: int = 1,
     **constants: Any,
 ) -> list[Any]:
-    """Runs `<name>.cu`, whose arguments are the inputs and then the outputs, and returns those.
+    """Runs the kernel of `<path>.cu`, which has the file's name, and returns its outputs.
+
+    Its arguments are the inputs and then the outputs.
 
     An output that is an array is updated. None is an argument that the kernel will not touch.
 
@@ -63,16 +64,11 @@ def launch(
         for x in (*inputs, *outputs)
     ]
     # The source travels in the call, so an exported artifact keeps the kernel it was made with.
-    source, name = _specialised(name, kThreads=threads, **constants), name.rpartition("/")[2]
-    parameters = dict(name=name, source=source, blocks=blocks, threads=threads, cluster=cluster)
-    found = iter(
-        custom_call.run_many(
-            [Step("kernel", views, parameters)],
-            [*operands, *updated.values()],
-            [ShapeDtypeStruct(y.shape, y.dtype) for y in results],
-            aliases=tuple(enumerate(updated, len(operands))),
-        )
-    )
+    name, source = path.rpartition("/")[2], _specialised(path, kThreads=threads, **constants)
+    grid = dict(blocks=blocks, threads=threads, cluster=cluster)
+    step = Step("kernel", views, dict(name=name, entry=name, source=source, **grid))
+    aliases = tuple(enumerate(updated, len(operands)))
+    found = iter(custom_call.run([step], [*operands, *updated.values()], results, aliases=aliases))
     return [None if y is None else next(found) for y in outputs]
 
 
@@ -94,13 +90,7 @@ def enumerator(enum: str, name: str) -> str:
     return f"{enum}::k{name.title().replace('_', '')}"
 
 
-def capability() -> float | None:
-    """The compute capability of the attached GPU, if there is one."""
-    gpu = native.attached_gpu()
-    return None if gpu is None else float(gpu.compute_capability)
-
-
-def _specialised(name: str, **constants: Any) -> str:
+def _specialised(path: str, **constants: Any) -> str:
     def declaration(key: str, value: Any) -> str:
         if isinstance(value, np.dtype):
             value = _TYPES[value.name]
@@ -109,20 +99,27 @@ def _specialised(name: str, **constants: Any) -> str:
         return f"constexpr auto {key} = {value};" if key[0] == "k" else f"using {key} = {value};"
 
     declarations = "\n".join(declaration(*item) for item in constants.items())
-    return _with_headers(f"{name}.cu").replace('#include "constants"', declarations)
+    return _with_headers(f"{path}.cu").replace('#include "constants"', declarations)
 
 
 @functools.cache
 def _with_headers(file: str) -> str:
-    """Each header is pasted once. Comments go, so that they are no part of any cache's key."""
+    """Pastes each header once, between `#line`s, so that errors name the real file and line."""
     seen: set[str] = set()
 
     def read(file: str) -> str:
-        if file in seen:
-            return ""
         seen.add(file)
         text = importlib.resources.files("jax_cudnn_ops").joinpath(file).read_text()
-        text = re.sub(r"(?m)^\s*(//.*\n\s*)*| *//.*", "", text)
-        return re.sub(r'#include "([\w/]+\.cuh)"\n', lambda match: read(match[1]), text)
+        lines = [f'#line 1 "jax_cudnn_ops/{file}"']
+        for number, line in enumerate(text.splitlines(), 1):
+            if not (include := re.fullmatch(r'#include "(.+)"', line)):
+                lines.append(line.partition("//")[0].strip())  # The source travels in every call.
+                continue
+            if include[1] == "constants":
+                lines += ['#line 1 "constants"', line]
+            elif include[1] not in seen:
+                lines.append(read(include[1]))
+            lines.append(f'#line {number + 1} "jax_cudnn_ops/{file}"')
+        return "\n".join(lines)
 
-    return read(file)
+    return read(file) + "\n"
