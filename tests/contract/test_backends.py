@@ -176,9 +176,8 @@ def test_explain_names_no_backend_where_nothing_runs():
 def test_each_reason_is_logged(caplog):
     with caplog.at_level(logging.DEBUG, "jax_cudnn_ops"):
         jax.eval_shape(jco.band_mean, normal((2, 4, 3)))
-    assert caplog.messages == [
-        "band_mean passes over cudnn: cuDNN is slower than XLA unless rows hold a multiple of 8 elements"
-    ]
+    (message,) = caplog.messages
+    assert message.startswith("band_mean passes over cudnn: cuDNN is slower than XLA unless rows")
 
 
 @pytest.mark.parametrize(

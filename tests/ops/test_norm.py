@@ -273,7 +273,7 @@ def test_our_group_norm_on_odd_sizes(shape, groups, dtype, native):
     [
         ((3, 211, 264), "relu", "bfloat16"),  # The last tile is short along both axes.
         ((700, 3), "silu", "float16"),
-        ((600, 2, 2200), None, "float32"),  # A walker takes several tiles.
+        ((600, 2, 2200), None, "float32"),  # A block takes several tiles.
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
