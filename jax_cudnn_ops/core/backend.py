@@ -102,6 +102,8 @@ def walk(
             if context.record:
                 context.record.passed_over.append((backend.name, limit))
         if outcome is not None:
+            if context.record and backend.name == "xla" and not has_yielded:
+                context.record.taken.add("xla")  # It may be inlined, and leave no primitive.
             has_yielded = True
             yield outcome
     if not has_yielded:
@@ -139,13 +141,11 @@ def choose(
         log.records.append(record)
     allowed = (*names, "xla") if is_auto else (options.implementation,)
     context = Context(op, options, allowed, record=record)
-    all_sizes = [*sizes, *(size for x in operands for size in x.shape)]
 
     def attempt(backend: Backend) -> str:
         if backend.name == "xla":
             return "xla"
-        if any(map(jax.export.is_symbolic_dim, all_sizes)):
-            raise UnsupportedError("a kernel needs static shapes, and these are symbolic")
+        require_static([*sizes, *(size for x in operands for size in x.shape)])
         rules = [backend.unsupported]
         for rule in [_nothing_to_gain(operands), *rules, backend.slower] if is_auto else rules:
             if reason := rule(*case) if callable(rule) else rule:
@@ -154,6 +154,11 @@ def choose(
 
     suitable = walk(context, [*backends, Backend("xla")], attempt)
     return dataclasses.replace(context, backends=tuple(dict.fromkeys(suitable)))
+
+
+def require_static(sizes: Sequence[Any]) -> None:
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        raise UnsupportedError("a kernel needs static shapes, and these are symbolic")
 
 
 def _nothing_to_gain(operands: Sequence[Array]) -> str | None:

@@ -15,6 +15,7 @@ from jax import Array
 
 from jax_cudnn_ops.core import primitive, sharding
 from jax_cudnn_ops.core.backend import Backend, Context, walk
+from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.primitive import Op, Rule
 from jax_cudnn_ops.core.vjp import over_groups
 
@@ -42,24 +43,31 @@ class BatchOp(Op):
         leaves, tree = jax.tree.flatten(operands)
         devices = sharding.devices_in_sight(list(map(jax.typeof, leaves)))
         context = replace(context, devices=devices)
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
+        types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         moving = primitive.moving_leaves(operands, tangents)
+        run = self._choose(context, tree, types, moving, **params)
+        return primitive.jvp_of(functools.partial(run, context, **params), operands, tangents)
+
+    @primitive.cached
+    def _choose(self, context: Context, tree: Any, types: Any, moving: Any, **params: Any) -> Rule:
+        if any(x.size == 0 for x in types):
+            return self.fallback.run
         backends = [b for b in (*self.backends, self.fallback) if b.name in context.backends]
 
-        def attempt(backend: Backend) -> Backend:
+        def attempt(backend: Backend) -> Rule:
             # The last has no successor, and forward mode may never need its backward pass.
             if backend is not backends[-1] and primitive.needs_a_kernel(types):
                 static = backend.run, context, moving
-                primitive.require_plans(
-                    primitive.trace(_both_passes, tree, types, *static, **params)[0]
-                )
-            return backend
+                program, _ = primitive.trace(_both_passes, tree, types, *static, **params)
+                try:
+                    primitive.require_plans(program)
+                except (ImportError, RuntimeError) as error:
+                    # A missing library is for a GPU's lowering to report. This may be for a CPU.
+                    if isinstance(error, UnsupportedError):
+                        raise
+            return backend.run
 
-        is_empty = not all(x.size for x in leaves)
-        chosen = self.fallback if is_empty else next(walk(context, backends, attempt))
-        return primitive.jvp_of(
-            functools.partial(chosen.run, context, **params), operands, tangents
-        )
+        return next(walk(context, backends, attempt))
 
     def _batch(self, *operands: Any, axes: Any, groups: int, **params: Any) -> Any:
         """With shared weights, a mapped axis is just more batch."""
@@ -69,8 +77,8 @@ class BatchOp(Op):
         def fold(x: Array, axis: int | None) -> Array:
             return _join(x if axis is None else primitive.spread(x, size), axis, groups)
 
-        is_shared = _map_axes(lambda x, axis: axis is not None or len(x) == 1, axes[0], operands)
-        if size == 0 or not all(jax.tree.leaves(is_shared)):
+        unshared = _map_axes(lambda x, axis: axis is None and x.shape[0] != 1, axes[0], operands)
+        if size == 0 or any(jax.tree.leaves(unshared)):
             mapped = jax.tree.map(lambda x: primitive.spread(x, size), operands)
             return call(*mapped, groups=groups + 1)
         results = call(*_map_axes(fold, axes[0], operands), groups=groups)

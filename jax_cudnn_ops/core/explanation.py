@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.interpreters import partial_eval
 
 _ORDER = ("native", "cudnn", "xla")
 _WHY_TAKEN = {
@@ -14,8 +15,8 @@ _WHY_TAKEN = {
     "cudnn": "cuDNN matches or beats XLA on this kind of case",
 }
 
-reporters: dict[Primitive, Callable[[JaxprEqn], None]] = {}
-"""Each adds to an equation's `Record` the backend that its lowering would take."""
+reporters: dict[Primitive, Callable[[JaxprEqn, int], None]] = {}
+"""Each adds to an equation's `Record` the backend that lowering for so many devices would take."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +38,16 @@ class Record:
     taken: set[str] = dataclasses.field(default_factory=set)  # By the call's primitives.
 
     def decision(self) -> Decision:
-        taken = sorted(self.taken or {"xla"}, key=_ORDER.index)
+        if not self.taken:
+            return Decision(self.op, self.shapes, "xla", "the program needs no kernel for it")
+        taken = sorted(self.taken, key=_ORDER.index)
         best, worst = taken[0], taken[-1]
         reasons = [why for name, why in self.passed_over if name in _ORDER[: _ORDER.index(worst)]]
         if self.request or best != "xla":
             reasons.append(self.request or _WHY_TAKEN[best])
         if best != worst:
             reasons.append(f"a part of it runs on {worst}")
-        reason = "; ".join(dict.fromkeys(reasons)) or "the program needs no kernel for it"
+        reason = "; ".join(dict.fromkeys(reasons)) or "the arrays are empty"
         return Decision(self.op, self.shapes, best, reason)
 
 
@@ -90,19 +93,25 @@ def explain(f: Callable[..., Any], *args: Any) -> Explanation:
     array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
-    def call(traced: dict[int, jax.Array]) -> None:
-        f(*jax.tree.unflatten(structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
+    def call(traced: dict[int, jax.Array]) -> list[jax.Array]:
+        given = jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)])
+        return [y for y in jax.tree.leaves(f(*given)) if isinstance(y, jax.core.Tracer)]
 
-    return Explanation(record.decision() for record in trace_with_records(call, arrays))
+    records = trace_with_records(call, arrays)
+    # JAX and Flax may trace a loop's body twice, and drop the first trace.
+    live = {(r.op, r.shapes) for r in records if r.taken}
+    return Explanation(r.decision() for r in records if r.taken or (r.op, r.shapes) not in live)
 
 
 def trace_with_records(f: Callable[..., Any], *args: Any) -> list[Record]:
     """Traces `f`, and takes each of our primitives in it as far as its lowering would."""
     with active_log(log := Log()):
         jaxpr = jax.make_jaxpr(f)(*args).jaxpr
-    for eqn in equations(jaxpr):
-        if eqn.primitive in reporters:
-            reporters[eqn.primitive](eqn)
+    eqns = list(equations(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
+    shardings = [each for eqn in eqns for each in eqn.params.get("in_shardings", ())]
+    devices = max((getattr(each, "num_devices", 1) for each in shardings), default=1)
+    for eqn in (eqn for eqn in eqns if eqn.primitive in reporters):
+        reporters[eqn.primitive](eqn, devices)
     return log.records
 
 

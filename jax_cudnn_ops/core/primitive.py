@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.backend import register_backend_cache
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_cudnn_ops.core import explanation, sharding
-from jax_cudnn_ops.core.backend import Backend, Context, walk
+from jax_cudnn_ops.core.backend import Backend, Context, require_static, walk
 from jax_cudnn_ops.core.dtypes import FLOATS
 from jax_cudnn_ops.core.errors import UnsupportedError
 
@@ -23,6 +24,13 @@ _INDICES = (jnp.bool_, jnp.uint8, jnp.int32)  # Masks, lengths, labels and opaqu
 OPS: list["Op"] = []
 planners: dict[Primitive, Callable[[JaxprEqn], Any]] = {}
 """Each raises `UnsupportedError` unless the attached GPU, if any, can run such an equation."""
+
+
+def cached(f: Rule) -> Rule:
+    """Keeps the latest results until `jax.clear_caches()`. Some hold a kernel's source."""
+    wrapper = functools.lru_cache(maxsize=2048)(f)
+    register_backend_cache(wrapper, f.__qualname__)
+    return wrapper
 
 
 class Trees(NamedTuple):
@@ -46,24 +54,26 @@ class Op:
         reference: `(*operands, **params)` in `jax.numpy`. It gives the result's type, the
             lowering for other platforms, and the JVP unless `def_jvp` replaces that.
         backends: best first. They get no empty array, and a float as the first operand.
+        lowering: a rule for all platforms, in place of the usual two. JAX calls it for each
+            equation anew, so it sees where the operands come from.
     """
 
-    is_cacheable = True
-    """Whether JAX may lower it once for all calls of the same types."""
-
-    def __init__(self, name: str, reference: Rule, backends: Sequence[Backend] = ()) -> None:
+    def __init__(
+        self, name: str, reference: Rule, backends: Sequence[Backend] = (), lowering: Any = None
+    ) -> None:
         self.name, self.reference, self.backends = name, reference, backends
         self.fallback = Backend("xla", lambda _, *operands, **rest: reference(*operands, **rest))
         self.primitive = primitive = Primitive(f"jax_cudnn_ops_{name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(primitive, self.lower_reference)
+        mlir.register_lowering(primitive, lowering or self.lower_reference, cacheable=not lowering)
         self.def_jvp(self._reference_tangent)
         if backends:
-            mlir.register_lowering(primitive, self.lower, "cuda", cacheable=self.is_cacheable)
             planners[primitive] = lambda eqn: self._select(_types(eqn), backends, **eqn.params)
             explanation.reporters[primitive] = self._report
+        if backends and not lowering:
+            mlir.register_lowering(primitive, self.lower, "cuda")
             OPS.append(self)
 
     def __call__(self, *operands: Any, context: Context, **params: Any) -> Any:
@@ -74,7 +84,7 @@ class Op:
         results = self.primitive.bind(*leaves, context=context, trees=trees, **params)
         return trees.results.unflatten(results)
 
-    @functools.lru_cache(maxsize=2048)  # noqa: B019 (ops live as long as the process)
+    @cached
     def _prepare(self, avals: Any, tree: Any, context: Context, **params: Any) -> Trees:
         """A required backend's limits are errors, so they come at trace time."""
         trees = Trees(tree, jax.tree.structure(trace(self.reference, tree, avals, **params)[1]))
@@ -114,9 +124,9 @@ class Op:
         leaves, tree = jax.tree.flatten(operands)
         self._select(leaves, self.backends, context, Trees(tree, None), **params)
 
-    def _report(self, eqn: JaxprEqn) -> None:
+    def _report(self, eqn: JaxprEqn, devices: int) -> None:
         if record := eqn.params["context"].record:
-            devices = sharding.devices_in_sight([x.aval for x in eqn.invars])
+            devices = sharding.devices_in_sight([x.aval for x in eqn.invars], devices)
             context = dataclasses.replace(eqn.params["context"], devices=devices)
             backends, params = [*self.backends, self.fallback], {**eqn.params, "context": context}
             record.taken.add(self._select(_types(eqn), backends, **params)[0])
@@ -188,13 +198,10 @@ class Op:
         def transpose(cotangents: Any, *leaves: Any, trees: Trees, **params: Any) -> list[Any]:
             if all(isinstance(y, ad.Zero) for y in cotangents):
                 return [None] * len(leaves)
-            cotangent = trees.results.unflatten(
-                jnp.asarray(ad.instantiate_zeros(y)) for y in cotangents
-            )
+            dense = [jnp.asarray(ad.instantiate_zeros(y)) for y in cotangents]
             known = [x.aval if ad.is_undefined_primal(x) else jnp.asarray(x) for x in leaves]
-            found = iter(
-                jax.tree.leaves(rule(cotangent, trees.operands.unflatten(known), **params))
-            )
+            given = trees.results.unflatten(dense), trees.operands.unflatten(known)
+            found = iter(jax.tree.leaves(rule(*given, **params)))
             return [sharding.reshard_as(next(found), x) if is_linear(x) else None for x in known]
 
         ad.primitive_transposes[self.primitive] = transpose
@@ -207,12 +214,12 @@ class Op:
         return transpose
 
     def def_transpose_through(self, expansion: Rule) -> None:
-        """For a fusion of other ops, which `expansion(*operands, **params)` calls in turn."""
+        """For a fusion of other ops, which `expansion(context, *operands, **params)` calls."""
 
         @self.def_transpose
-        def _(cotangent: Any, operands: Any, **params: Any) -> Any:
+        def _(cotangent: Any, operands: Any, *, context: Context, **params: Any) -> Any:
             moving = list(map(is_linear, jax.tree.leaves(operands)))
-            f, types = restricted(functools.partial(expansion, **params), operands, moving)
+            f, types = restricted(functools.partial(expansion, context, **params), operands, moving)
             return jax.linear_transpose(f, *types)(cotangent)
 
     def def_batch(self, rule: Rule, *, broadcasts: bool = False) -> Rule:
@@ -274,7 +281,7 @@ def trace(f: Rule, tree: Any, leaves: Any, *static: Any, **params: Any) -> tuple
     return _tracer(f, tree, *static, **params)(*leaves)
 
 
-@functools.lru_cache(maxsize=512)  # JAX keeps traces while the function lives. They hold sources.
+@cached  # JAX keeps a function's traces while it lives.
 def _tracer(f: Rule, tree: Any, /, *static: Any, **params: Any) -> Rule:
     return jax.make_jaxpr(lambda *xs: f(*static, *tree.unflatten(xs), **params), return_shape=True)
 
@@ -286,7 +293,8 @@ def require_plans(program: ClosedJaxpr) -> None:
 
 
 def needs_a_kernel(arrays: Sequence[Any]) -> bool:
-    """Not if one is empty. For a dtype that no kernel takes, it raises `UnsupportedError`."""
+    """Not if one is empty. For types that no kernel takes, it raises `UnsupportedError`."""
+    require_static([size for x in arrays for size in x.shape])
     for i, x in enumerate(arrays):
         if x.dtype not in FLOATS and not (i and x.dtype in _INDICES):
             raise UnsupportedError(f"a kernel takes {', '.join(map(str, FLOATS))}, not {x.dtype}")

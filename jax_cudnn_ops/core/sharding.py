@@ -63,11 +63,12 @@ def partitions(axis_context: Any) -> int:
     return axis_context.num_devices
 
 
-def devices_in_sight(avals: Sequence[Any]) -> int:
+def devices_in_sight(avals: Sequence[Any], default: int = 1) -> int:
     """`partitions`, as far as it shows while tracing."""
     meshes = [*(aval.sharding.mesh for aval in avals), jax.sharding.get_abstract_mesh()]
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[-1])
-    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    sizes = (size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    return default if mesh.empty else math.prod(sizes)
 
 
 def keep_batch_sharded(

@@ -12,14 +12,13 @@ a primitive is mapped over its first `groups` axes.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
 from jax.extend.core import JaxprEqn
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import partial_eval
+from jax.interpreters import mlir, partial_eval
 
 from jax_cudnn_ops.core.backend import Backend, Context
 from jax_cudnn_ops.core.primitive import Op, Rule, Trees, is_linear, moving_leaves, restricted
@@ -31,7 +30,7 @@ class Saved(NamedTuple):
     operands: Any
     results: Any
     residuals: Any
-    addend: Array | None = None  # A second term of the first cotangent; see `takes_addend`.
+    addend: Any = None  # A second term of the first cotangent; see `takes_addend`.
     wanted: Any = None  # For each operand, whether its gradient is used.
 
 
@@ -58,13 +57,16 @@ class CustomVjp:
     forward: Rule
     backward: Rule
     residuals: Rule = lambda *_, **__: None
-    takes_addend: Callable[..., bool] = lambda *_: False
+    takes_addend: Rule | None = None
 
     def __post_init__(self) -> None:
-        self._forward = self._define(Op, "forward", self._forward_reference, self._run_forward)
-        self._tangent = self._define(Op, "tangent", self._tangent_reference)
-        backward = functools.partial(_Backward, self.takes_addend)
-        self._backward = self._define(backward, "backward", self._pullback, self._run_backward)
+        self._forward = self._define("forward", self._forward_reference, self._run_forward)
+        self._tangent = self._define("tangent", self._tangent_reference)
+        passes, lowering = (self._pullback, self._run_backward), None
+        if self.takes_addend:
+            of_terms = self._define("backward_of_terms", *passes)
+            lowering = functools.partial(_lower_with_addend, of_terms, self.takes_addend)
+        self._backward = self._define("backward", *passes, lowering=lowering)
         self._forward.def_value_and_jvp(self._jvp)
         self._tangent.def_transpose(functools.partial(_transpose_into, self._backward))
         self._backward.def_transpose(functools.partial(_transpose_into, self._tangent))
@@ -73,9 +75,9 @@ class CustomVjp:
     def __call__(self, context: Context, *operands: Any, **params: Any) -> Any:
         return self._forward(*operands, context=context, groups=0, training=False, **params)[0]
 
-    def _define(self, cls: Callable[..., Op], name: str, reference: Rule, *runs: Rule) -> Op:
+    def _define(self, name: str, reference: Rule, *runs: Rule, lowering: Any = None) -> Op:
         backends = [Backend(self.backend, over_groups(run, static=1)) for run in runs]
-        op = cls(f"{self.backend}_{self.op}_{name}", over_groups(reference), backends)
+        op = Op(f"{self.backend}_{self.op}_{name}", over_groups(reference), backends, lowering)
         op.def_batch(lambda *operands, groups, **params: op(*operands, groups=groups + 1, **params))
         return op
 
@@ -149,28 +151,21 @@ def _drop_unused_residuals(used: Sequence[bool], *rest: Any) -> tuple[list[bool]
     return [True] * len(eqn.invars), eqn
 
 
-class _Backward(Op):
+def _lower_with_addend(
+    backward: Op, takes_addend: Rule, ctx: Any, *values: Any, trees: Trees, **params: Any
+) -> Any:
     """JAX adds the cotangents of a result with two users, and XLA cannot fuse that into a call.
 
-    So where the backend can, the lowering gives it the sum's two terms. No earlier rule sees the
-    sum, unless it rewrites the caller's whole jaxpr.
+    So `backward` gets the sum's two terms. No earlier rule sees the sum, unless it rewrites the
+    caller's whole jaxpr.
     """
-
-    is_cacheable = False  # A cached lowering would not see where its operands come from.
-
-    def __init__(self, takes_addend: Callable[..., bool], *args: Any) -> None:
-        super().__init__(*args)
-        self._takes_addend = takes_addend
-
-    def lower(self, ctx: Any, *operands: Any, trees: Trees, **params: Any) -> Any:  # type: ignore[override]
-        saved, cotangents = trees.operands.unflatten(operands)
-        at = len(jax.tree.leaves(saved))
-        if self._takes_addend(*saved.operands) and (terms := _terms(operands[at])):
-            operands = (*operands[:at], *terms, *operands[at + 1 :])
-            tree = jax.tree.structure((saved._replace(addend=terms[0]), cotangents))
-            trees = trees._replace(operands=tree)
-            ctx = ctx.replace(avals_in=[*ctx.avals_in[: at + 1], *ctx.avals_in[at:]])
-        return super().lower(ctx, *operands, trees=trees, **params)
+    saved, cotangents = trees.operands.unflatten(values)
+    at = len(jax.tree.leaves(saved))
+    if takes_addend(*saved.operands) and (terms := _terms(values[at])):
+        values = (*values[:at], *terms, *values[at + 1 :])
+        trees = trees._replace(operands=jax.tree.structure((saved._replace(addend=0), cotangents)))
+        ctx = ctx.replace(avals_in=[*ctx.avals_in[: at + 1], *ctx.avals_in[at:]])
+    return mlir.lower_fun(backward.primitive.bind)(ctx, *values, trees=trees, **params)
 
 
 def _terms(value: Any) -> list[Any]:

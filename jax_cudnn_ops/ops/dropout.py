@@ -5,16 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import (
-    Backend,
-    Context,
-    Implementation,
-    Op,
-    accumulator,
-    arguments,
-    choose,
-    sharding,
-)
+from jax_cudnn_ops.core import Backend, Context, Implementation, Op, arguments, choose, sharding
+from jax_cudnn_ops.core.dtypes import accumulator
 from jax_cudnn_ops.ops.common import elementwise
 from jax_cudnn_ops.runtime import legacy, where
 

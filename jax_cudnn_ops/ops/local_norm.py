@@ -17,13 +17,13 @@ from jax_cudnn_ops.core import (
     BatchOp,
     Context,
     CustomVjp,
-    Implementation,
     Saved,
-    accumulator,
     arguments,
     choose,
     sharding,
 )
+from jax_cudnn_ops.core.dtypes import accumulator
+from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.runtime import MAX_ELEMENTS, legacy, map_items
 
 _UNROLL = 9
@@ -227,21 +227,10 @@ def _call_divisive(operands: list[Array], energy: _Energy, *, backward: bool) ->
     return map_items(kernel, operands)
 
 
-RESPONSE_BACKENDS = (
-    Backend(
-        "cudnn",
-        CustomVjp("cudnn", "local_response_norm", _response, _response_forward, _response_backward),
-        _Energy.unsupported,
-        slower="cuDNN's running sum needs a check, and is then slower than XLA",
-    ),
-)
-DIVISIVE_BACKENDS = (
-    Backend(
-        "cudnn",
-        CustomVjp("cudnn", "divisive_norm", _divisive, _divisive_forward, _divisive_backward),
-        _Energy.unsupported,
-        slower="XLA is faster than cuDNN",
-    ),
-)
+_lrn = CustomVjp("cudnn", "local_response_norm", _response, _response_forward, _response_backward)
+_lcn = CustomVjp("cudnn", "divisive_norm", _divisive, _divisive_forward, _divisive_backward)
+_CHECKED = "cuDNN's running sum needs a check, and is then slower than XLA"
+RESPONSE_BACKENDS = (Backend("cudnn", _lrn, _Energy.unsupported, _CHECKED),)
+DIVISIVE_BACKENDS = (Backend("cudnn", _lcn, _Energy.unsupported, "XLA is faster than cuDNN"),)
 _response_norm = BatchOp("local_response_norm", _response, RESPONSE_BACKENDS)
 _divisive_norm = BatchOp("divisive_norm", _divisive, DIVISIVE_BACKENDS)

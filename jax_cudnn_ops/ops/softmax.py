@@ -14,13 +14,13 @@ from jax_cudnn_ops.core import (
     BatchOp,
     Context,
     CustomVjp,
-    Implementation,
     Saved,
-    accumulator,
     arguments,
     choose,
     sharding,
 )
+from jax_cudnn_ops.core.dtypes import accumulator
+from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.runtime import MAX_ELEMENTS, legacy, map_items
 
 Axes = int | Sequence[int] | None

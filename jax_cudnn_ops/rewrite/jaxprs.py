@@ -110,26 +110,27 @@ def _replace(eqn: JaxprEqn, **more: Any) -> JaxprEqn | None:
     """A `jit` equation in the place of `eqn`, unless that is left to XLA."""
     avals: tuple[Any, ...] = tuple(atom.aval for atom in (*eqn.invars, *eqn.outvars))
     sizes = [size for aval in avals for size in aval.shape]
-    if not all(isinstance(size, int) and size > 0 for size in sizes) or sharding.is_half_manual(
-        avals
-    ):
+    is_static = all(isinstance(size, int) and size > 0 for size in sizes)
+    if not is_static or sharding.is_half_manual(avals):
         return None
     params, log = tuple({**eqn.params, **more}.items()), active_log.value
     with eqn.ctx.manager:
-        f = _replacement(eqn.primitive.name, avals, params, settings.ambient.value)
-        if f is None:
+        found = _replacement(eqn.primitive.name, avals, params, settings.ambient.value)
+        if found is None:
             return None
-        anew = functools.wraps(f)(lambda *operands: f(*operands))
-        (call,) = jax.make_jaxpr(jax.jit(f if log is None else anew))(*avals[:-1]).eqns
-    if log is not None:
-        log.records[-1].shapes = tuple(aval.shape for aval in avals[:-1])
+        f, call = found
+        if log is not None:
+            call = _as_jit(lambda *operands: f(*operands), avals)  # Anew, to be listed.
+            log.records[-1].shapes = tuple(aval.shape for aval in avals[:-1])
     return eqn.replace(primitive=call.primitive, params=call.params)
 
 
+def _as_jit(f: Callable[..., Array], avals: tuple[Any, ...]) -> JaxprEqn:
+    return jax.make_jaxpr(jax.jit(f))(*avals[:-1]).eqns[0]
+
+
 @functools.lru_cache(maxsize=1024)
-def _replacement(
-    name: str, avals: tuple[Any, ...], params: Any, options: settings.Options
-) -> Callable[..., Array] | None:
+def _replacement(name: str, avals: tuple[Any, ...], params: Any, options: settings.Options) -> Any:
     *inputs, output = avals
     compute = _RULES[name](*inputs, output, **dict(params))
     if compute is None:
@@ -139,4 +140,6 @@ def _replacement(
         return sharding.keep_type(compute, operands, output)
 
     (record,) = trace_with_records(accelerated, *inputs)
-    return None if record.decision().implementation == "xla" else accelerated
+    with active_log(None):
+        is_taken = record.decision().implementation != "xla"
+        return (accelerated, _as_jit(accelerated, avals)) if is_taken else None

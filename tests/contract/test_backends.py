@@ -166,11 +166,78 @@ def test_explain_sees_the_devices_of_a_sharded_argument():
     for sharding, taken in [(None, "cudnn"), (rows, "xla")]:
         x = jax.ShapeDtypeStruct((8, 16), "float32", sharding=sharding)
         assert lowered_on(f, x) == {jco.explain(f, x)[0].implementation} == {taken}
+    jitted, x = jax.jit(f, in_shardings=rows), normal((8, 16))
+    assert lowered_on(jitted, x) == {jco.explain(jitted, x)[0].implementation} == {"xla"}
 
 
 def test_explain_names_no_backend_where_nothing_runs():
     (entry,) = jco.explain(lambda x: jco.band_select(x, 0, 8), np.ones((2, 8), "f"))
     assert (entry.implementation, entry.reason) == ("xla", "the program needs no kernel for it")
+
+
+def test_explain_leaves_out_what_jax_drops():
+    x = normal((2, 4, 8))
+
+    def traced_twice(x):
+        jax.eval_shape(lambda x: jco.group_norm(x, 2), x)
+        return jco.group_norm(x, 2)
+
+    assert [entry.implementation for entry in jco.explain(traced_twice, x)] == ["native"]
+    gradient = jax.grad(lambda x: jco.band_mean(x).sum())  # Needs no mean, only a broadcast.
+    assert lowered_on(gradient, x) == {jco.explain(gradient, x)[0].implementation} == {"xla"}
+
+
+def test_explain_says_why_a_gradient_is_inlined():
+    def loss(x):
+        return (jco.batch_norm_inference(x, x[0], x[1] ** 2) ** 2).sum()
+
+    (entry,) = jco.explain(jax.grad(loss), normal((4, 8)))
+    assert (entry.implementation, entry.reason) == ("xla", "XLA fuses the steps of its gradient")
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "max_pool", "band_bias"])
+def test_a_symbolic_mapped_axis_takes_the_reference(name):
+    row, (count,) = BY_NAME[name], jax.export.symbolic_shape("count")
+    step, *arguments = training_step(row, "float32")
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), arguments)
+    for f in (jax.vmap(step), partial(value_and_pullback, jax.vmap(row.call))):
+        exported = jax.export.export(jax.jit(f), platforms=["cpu", "cuda"])(*types)
+        assert not targets(exported.mlir_module())
+        assert jco.explain(f, *types)[0].implementation == "xla"
+
+
+@each_kernel
+def test_a_gradient_exports_for_two_platforms(name, dtype, successor):
+    step, *arguments = training_step(BY_NAME[name], dtype)
+    export = jax.export.export(
+        jax.jit(step), platforms=["cpu", "cuda"], disabled_checks=jco.EXPORT_CHECKS
+    )
+    names = [launch["name"] for launch in launches(export(*arguments).mlir_module())]
+    assert names[-1].endswith("_backward")
+
+
+@pytest.mark.cpu
+def test_an_eager_gradient_asks_the_gpu_once(attach):
+    asked, gradient = [], jax.grad(lambda x: jco.max_pool(x, (2,)).sum())
+    attach(asked.append)
+    gradient(normal((4, 8)))
+    assert asked
+    asked.clear()
+    gradient(normal((4, 8)))
+    assert not asked
+
+
+@pytest.mark.cpu
+def test_a_gradient_on_the_cpu_needs_no_cudnn(attach):
+    def missing(program):
+        raise RuntimeError("cuDNN 9 was not found")
+
+    attach(missing)
+    row = BY_NAME["layer_norm"]
+    step, inputs, cotangent = training_step(row, "float32")
+    assert_close(jax.jit(step)(inputs, cotangent)[1], row.gradients(inputs, cotangent), 1e-4)
+    with pytest.raises(RuntimeError, match="not found"):
+        lower_for_cuda(step, inputs, cotangent)
 
 
 def test_each_reason_is_logged(caplog):

@@ -134,6 +134,7 @@ PAST = {
     "a `beta` under 0.01": (LOCAL, lambda f, x: f(x, beta=0.009)),
     "a `k` under 1e-5": (LOCAL, lambda f, x: f(x, k=9e-6)),
     "a traced coefficient": ("alpha, beta and k as constants", lambda f, x: f(x, alpha=x.max())),
+    "a traced `coef`": ("coef as a finite constant", lambda f, x: f(x, kind="elu", coef=x.max())),
     "a traced `rate`": ("rate as a constant", lambda f, x: f(x, rate=x.max())),
     "a deterministic gradient": ("not deterministic", lambda f, x: backward(f)(x)),
     "any mode other than bilinear with zeros": (

@@ -24,8 +24,7 @@ def install():
     jax.devices()  # The CPU backend takes FFI types only once it has started.
     library.register("cpu")
     for op in primitive.OPS:
-        rule = functools.partial(_lower_op, op)
-        mlir.register_lowering(op.primitive, rule, "cpu", cacheable=op.is_cacheable)
+        mlir.register_lowering(op.primitive, functools.partial(_lower_op, op), "cpu")
     mlir.register_lowering(custom_call.custom_call_p, _lower_call, platform="cpu")
 
 

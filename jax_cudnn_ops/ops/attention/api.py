@@ -34,9 +34,8 @@ class AttentionWeights(NamedTuple):
     bo: ArrayLike | None = None
 
 
-AttentionWeights.__module__ = (
-    "jax_cudnn_ops"  # Pickles hold the name, so it must not follow the file.
-)
+# Pickles hold the name, so it must not follow the file.
+AttentionWeights.__module__ = "jax_cudnn_ops"
 
 
 def dot_product_attention(

@@ -50,10 +50,8 @@ def prepare(
     if not isinstance(scale, float) or not 2**-64 < scale < 2**64:
         query, scale = (query.astype(FLOAT32) * jnp.asarray(scale, FLOAT32)).astype(key.dtype), 1.0
     if min(side or 0 for side in window) < 0:
-        mask, window = (
-            reference.visibility(Operands(query, key, value, mask=mask), window),
-            SlidingWindow(None, None),
-        )
+        mask = reference.visibility(Operands(query, key, value, mask=mask), window)
+        window = SlidingWindow(None, None)
     reach = query.shape[1] - 1, key.shape[1] - 1
     window = SlidingWindow(
         *(None if n is None or n >= most else n for n, most in zip(window, reach, strict=True))
@@ -175,9 +173,8 @@ def _masking(given: Operands, window: SlidingWindow) -> list[Array]:
 
 def _attributes(given: Operands, scale: float, window: SlidingWindow) -> dict[str, Any]:
     bounds = {side: n for side, n in window._asdict().items() if n is not None}
-    return dict(
-        scale=scale, has_bias=_has_bias(given), has_lengths=_has_lengths(given, window), **bounds
-    )
+    flags = dict(has_bias=_has_bias(given), has_lengths=_has_lengths(given, window))
+    return dict(scale=scale, **flags, **bounds)
 
 
 def _call(

@@ -136,9 +136,8 @@ def conv_transpose(
     bias = _check_bias(op, bias, per_group * groups)
     dtype = _result_dtype(x, kernel, bias)
     convolution = Convolution(window, groups, arguments.precision(op, precision))
-    context = choose(
-        op, implementation, BACKENDS, [x, kernel], False, window.strides, window.dilation
-    )
+    case = False, window.strides, window.dilation
+    context = choose(op, implementation, BACKENDS, [x, kernel], *case)
 
     def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
         y = primitives.solve(convolution, dict(w=kernel.astype(dtype), y=x.astype(dtype)), context)

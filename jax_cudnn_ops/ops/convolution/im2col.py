@@ -10,16 +10,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import (
-    Backend,
-    Context,
-    Implementation,
-    Shape,
-    accumulator,
-    arguments,
-    choose,
-    linear_op,
-)
+from jax_cudnn_ops.core import Backend, Context, Implementation, Shape, arguments, choose, linear_op
+from jax_cudnn_ops.core.dtypes import accumulator
 from jax_cudnn_ops.ops.common import windows
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis, Window
 from jax_cudnn_ops.ops.convolution import cudnn
@@ -79,19 +71,14 @@ def _on_cudnn(context: Context, x: Array, *, window: Window, transposed_to: Shap
         x = windows.pad(x, window.padding)
         batch, *steps, _ = packed_strides(x.shape)
         dims = (len(x), *window.output_sizes, x.shape[-1], *window.shape)
-        between, within = (
-            np.multiply(steps, n).tolist() for n in (window.strides, window.dilation)
-        )
-        step = Step(
-            "transform", [View(0, dims, (batch, *between, 1, *within)), View.packed(1, dims)]
-        )
+        between, within = np.multiply(steps, [window.strides, window.dilation]).tolist()
+        source = View(0, dims, (batch, *between, 1, *within))
+        step = Step("transform", [source, View.packed(1, dims)])
         return custom_call.run([step], [x], ShapeDtypeStruct((len(x), *item), x.dtype))
 
     def scatter(y: Array) -> Array:
         """The data gradient of a convolution that picks each place of each channel."""
-        picks = jnp.tile(jnp.eye(places, dtype=y.dtype), (1, item[-1])).reshape(
-            *window.shape, 1, -1
-        )
+        picks = jnp.tile(jnp.eye(places, dtype=y.dtype), item[-1]).reshape(*window.shape, 1, -1)
         conv = Convolution(window, item[-1], lax.Precision.HIGHEST)
         return cudnn.solve(dataclasses.replace(context, devices=1), picks, y, conv=conv, wanted="x")
 

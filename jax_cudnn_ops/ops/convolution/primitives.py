@@ -33,15 +33,12 @@ def fused(
 ) -> Array:
     """`function(conv(x, w) + addends)`. An addend has the result's shape, or is a bias."""
     if len(operands) == 2 and function.kind == "identity":
-        return _unfused(*operands, conv=conv, function=function, context=context)
+        return _unfused(context, *operands, conv=conv, function=function)
     return _fused(*operands, conv=conv, function=function, context=context)
 
 
-_solve = Op(
-    "convolution",
-    reference.solve,
-    [Backend("cudnn", cudnn.solve_stem), Backend("cudnn", cudnn.solve)],
-)
+_SOLVERS = [Backend("cudnn", run) for run in (cudnn.solve_stem, cudnn.solve)]
+_solve = Op("convolution", reference.solve, _SOLVERS)
 
 
 def _product_rule(
@@ -97,50 +94,39 @@ _solve.def_batch(_batch, broadcasts=True)
 
 
 def _unfused(
-    x: Array, w: Array, *addends: Array, conv: Convolution, function: Activation, context: Context
+    context: Context, x: Array, w: Array, *addends: Array, conv: Convolution, function: Activation
 ) -> Array:
     y = solve(conv, dict(x=x, w=w), context)
     return activate(function, [y, *addends], y.dtype, context.if_cudnn_is_required)
 
 
-_FUSED = (
-    cudnn.solve_stem,
-    cudnn.solve_fused,
-    lambda c, *xs, **params: _unfused(*xs, context=c, **params),
-)
-_fused = Op(
-    "fused_convolution",
-    functools.partial(_unfused, context=XLA),
-    [Backend("cudnn", run) for run in _FUSED],
-)
+_FUSERS = [Backend("cudnn", run) for run in (cudnn.solve_stem, cudnn.solve_fused, _unfused)]
+_fused = Op("fused_convolution", functools.partial(_unfused, XLA), _FUSERS)
 _fused.def_transpose_through(_unfused)
 
 
 @_fused.def_value_and_jvp
-def _fused_jvp(
-    operands: Sequence[Array], tangents: Sequence[Any], **params: Any
-) -> tuple[Array, Array]:
+def _fused_jvp(operands: Any, tangents: Any, *, context: Context, **params: Any) -> Any:
     """dy = f'(y) (conv(dx, w) + conv(x, dw) + db), where `y` gives the slope. Else it unfuses."""
-    conv, function, context = params["conv"], params["function"], params["context"]
+    conv, function = params["conv"], params["function"]
     if not function.is_read_off_its_result:
-        return jvp_of(functools.partial(_unfused, **params), operands, tangents)
-    y = _fused(*operands, **params)
+        return jvp_of(functools.partial(_unfused, context, **params), operands, tangents)
+    y = _fused(*operands, context=context, **params)
     terms = _product_rule(conv, by_role("y", operands[:2]), tangents[:2], context)
-    return y, activation_tangent(
-        function, y, [y], [*terms, *tangents[2:]], context.if_cudnn_is_required
-    )
+    terms += tangents[2:]
+    return y, activation_tangent(function, y, [y], terms, context.if_cudnn_is_required)
 
 
-def _fused_batch(x: Array, w: Array, *addends: Array, **params: Any) -> Array:
+def _fused_batch(x: Array, w: Array, *addends: Array, context: Context, **params: Any) -> Array:
     operands = (x, w, *addends)
     (size,) = jnp.broadcast_shapes(*(a.shape[:1] for a in operands))
     residual = (*x.shape[:2], *params["conv"].window.output_sizes, w.shape[-1])
     if len(w) == 1 and all(a.shape == residual or a.size == w.shape[-1] for a in addends):
-        y = _fused(*(lax.collapse(a, 0, 2) for a in operands), **params)
+        y = _fused(*(lax.collapse(a, 0, 2) for a in operands), context=context, **params)
         return y.reshape(*x.shape[:2], *y.shape[1:])
     axes = [0 if len(a) == size else None for a in operands]
     mapped = (a[0] if axis is None else a for a, axis in zip(operands, axes, strict=True))
-    return jax.vmap(functools.partial(_unfused, **params), axes)(*mapped)
+    return jax.vmap(functools.partial(_unfused, context, **params), axes)(*mapped)
 
 
 _fused.def_batch(_fused_batch, broadcasts=True)

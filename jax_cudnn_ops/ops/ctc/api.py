@@ -16,11 +16,8 @@ BACKENDS = (Backend("cudnn", cudnn.loss),)
 _loss = Op("ctc_loss", reference.loss, BACKENDS)
 _loss.def_batch_by_folding()
 # Its JVP, the second derivative, is the reference's.
-_with_gradient = Op(
-    "ctc_loss_and_gradient",
-    reference.loss_and_gradient,
-    [Backend("cudnn", cudnn.loss_and_gradient)],
-)
+_BOTH = (Backend("cudnn", cudnn.loss_and_gradient),)
+_with_gradient = Op("ctc_loss_and_gradient", reference.loss_and_gradient, _BOTH)
 _with_gradient.def_batch_by_folding()
 
 

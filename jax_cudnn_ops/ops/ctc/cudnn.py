@@ -160,6 +160,5 @@ def _redo(inputs: list[Array], results: list[Array]) -> list[Array]:
     length = inputs[2].shape[1]
     scratch = ShapeDtypeStruct((8 * batch * (frames + 2) * (2 * length + 1),), jnp.uint8)
     constants: Any = dict(kFrames=frames, kSymbols=symbols, kLabels=length)
-    return kernels.launch(
-        "ops/ctc/ctc_redo", inputs, [*results, scratch], blocks=batch, **constants
-    )[:2]
+    outputs: Any = [*results, scratch]
+    return kernels.launch("ops/ctc/ctc_redo", inputs, outputs, blocks=batch, **constants)[:2]

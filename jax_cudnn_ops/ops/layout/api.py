@@ -22,9 +22,8 @@ _SLOW_PERMUTATION = "cuDNN permutes more slowly than XLA"
 def _slower_transform(x: Array, order: Shape, widths: Any, dtype: np.dtype) -> str | None:
     if order != tuple(range(x.ndim)):
         return _SLOW_PERMUTATION
-    return (
-        "cuDNN pads one axis at a time" if any(map(any, widths)) else elementwise.slower([x], dtype)
-    )
+    is_padded = any(map(any, widths))
+    return "cuDNN pads one axis at a time" if is_padded else elementwise.slower([x], dtype)
 
 
 _TRANSFORM_BACKENDS = (Backend("cudnn", slower=_slower_transform),)

@@ -30,11 +30,9 @@ def _slower_native_batch(call: NormCall, axis_name: Any) -> str | None:
 def _slower_rows(call: NormCall) -> str | None:
     if call.x.itemsize == 2:
         return "XLA is faster than cuDNN in 16 bits"
-    return (
-        "cuDNN is slow unless rows hold a multiple of 8"
-        if call.x.shape[-1] % 8
-        else call.why_no_graph()
-    )
+    if call.x.shape[-1] % 8:
+        return "cuDNN is slow unless rows hold a multiple of 8"
+    return call.why_no_graph()
 
 
 def _slower_inference(call: NormCall) -> str | None:
@@ -42,9 +40,8 @@ def _slower_inference(call: NormCall) -> str | None:
 
 
 def _unsupported_groups(call: NormCall, groups: int) -> str | None:
-    return _unsupported(call) or native_group.too_wide(
-        call.x.dtype, call.feature_shape[0] // groups
-    )
+    size = call.feature_shape[0] // groups
+    return _unsupported(call) or native_group.too_wide(call.x.dtype, size)
 
 
 def _slower_groups(call: NormCall, groups: int) -> str | None:

@@ -121,9 +121,8 @@ class NormCall:
         return self.x.size > 0 and (context.backend == "native" or has_graph)
 
     def composed(self, axes: Axes, context: Context, **keywords: Any) -> tuple[Array, Array, Array]:
-        keywords |= dict(
-            epsilon=self.epsilon, function=self.function, context=context.if_cudnn_is_required
-        )
+        context = context.if_cudnn_is_required
+        keywords |= dict(epsilon=self.epsilon, function=self.function, context=context)
         return reference.normalise(self.x, axes, self.scale, self.addends, **keywords)
 
     def rescale(self, x: Array, mean: Array, factor: Array, context: Context) -> Array:

@@ -33,18 +33,16 @@ def _forward(
     if norm.kind != "batch":
         call = _Call(norm, [x, scale] if is_rms else [x, scale, bias])
         values = call.add("norm", [norm.epsilon, *call.inputs], 3 - is_rms)
-        y, *means, inverse = call.run(
-            context.options, values, [x, statistic, statistic][: len(values)]
-        )
+        types = [x, statistic, statistic][: len(values)]
+        y, *means, inverse = call.run(context.options, values, types)
         mean = means[0] if means else 0 * inverse
         return Normalised(y, mean, inverse, inverse**-2 - norm.epsilon), None
 
     # With a momentum of 1, the next running variance is the batch's own, unbiased.
     running = custom_call.constant(0, 2 * x.shape[1], FLOAT32)
     call = _Call(norm, jax.tree.leaves(operands), running)
-    value, *statistics = call.add(
-        "norm", [norm.epsilon, *call.inputs[:3], *call.inputs[-2:], 1.0], 5
-    )
+    inputs: Any = [norm.epsilon, *call.inputs[:3], *call.inputs[-2:], 1.0]
+    value, *statistics = call.add("norm", inputs, 5)
     if residual is not None:
         value += call.inputs[3]
     if norm.relu:
@@ -58,7 +56,10 @@ def _forward(
 
 
 def _backward(context: Context, saved: Saved, cotangents: Normalised, *, norm: Norm) -> Any:
-    """With `z` for `x` normalised and `g = scale dy`: `dx = (g - mean(g) - z mean(g z)) / std`."""
+    """With `z` for `x` normalised and `g = scale dy`: `dx = (g - mean(g) - z mean(g z)) / std`.
+
+    An RMS norm has no `mean(g)`.
+    """
     (x, scale, bias, residual), (_, mean, inverse, _) = saved.operands, saved.results
     if _must_compose(context, x, norm):
         _, pullback = jax.vjp(lambda *xs: composed(context, *xs, norm=norm).y, *saved.operands)

@@ -25,11 +25,8 @@ def _slower_activation(x: Array, function: Activation) -> str | None:
 
 
 def _slower_extremum(operands: Sequence[Array], dtype: np.dtype, is_scaled: bool) -> str | None:
-    return (
-        "cuDNN would scale in a pass of its own"
-        if is_scaled
-        else elementwise.slower(operands, dtype)
-    )
+    reason = "cuDNN would scale in a pass of its own"
+    return reason if is_scaled else elementwise.slower(operands, dtype)
 
 
 _ACTIVATION_BACKENDS = (
@@ -212,10 +209,8 @@ def binary(
 
     rank = len(arguments.broadcast_shape("binary", operands))
     dtype = jnp.result_type(*left, *right)
-    is_scaled = len(left + right) > 2
-    context = choose(
-        "binary", implementation, _EXTREMUM_BACKENDS, operands, operands, dtype, is_scaled
-    )
+    case = operands, dtype, len(left + right) > 2
+    context = choose("binary", implementation, _EXTREMUM_BACKENDS, operands, *case)
     sides = (with_rank(polynomial([side], dtype, context), rank) for side in (left, right))
     return _extremum(*sides, kind=op, context=context)
 

@@ -133,9 +133,7 @@ def _transpose(
         if target.shape == cotangent.shape and target.dtype in FLOATS and dtype in FLOATS:
             wide = target.dtype
         elif sum(map(len, products)) > 1:
-            wide = accumulator(
-                dtype
-            )  # Products on their way into a sum must not round or overflow.
+            wide = accumulator(dtype)  # Products that go into a sum must not round or overflow.
         return sum_as(polynomial(products, wide, context), target, context)
 
     return [of(index, x) for index, x in enumerate(operands) if is_linear(x)]

@@ -8,15 +8,8 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import (
-    Backend,
-    BatchOp,
-    Implementation,
-    arguments,
-    choose,
-    linear_op,
-    sharding,
-)
+from jax_cudnn_ops.core import Backend, BatchOp, arguments, choose, linear_op, sharding
+from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.ops.common import windows
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis, Window
 from jax_cudnn_ops.ops.pooling import cudnn, native, reference

@@ -12,15 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core import (
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    Context,
-    CustomVjp,
-    Saved,
-    UnsupportedError,
-)
+from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError
+from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64
 from jax_cudnn_ops.ops.recurrent import reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
 from jax_cudnn_ops.ops.recurrent.weights import Network, RNNWeights
@@ -140,10 +133,8 @@ def _forward(context: Context, *operands: Any, training: bool, cell: Cell) -> tu
     x, state, _ = operands
     y = ShapeDtypeStruct((*x.shape[:2], state.h.shape[1]), x.dtype)
     reserve = _reserve_type(cell, *operands) if training else None
-    inputs, outputs = (
-        _inputs(*operands),
-        _present(y=y, last_h=state.h, last_c=state.c, reserve=reserve),
-    )
+    inputs = _inputs(*operands)
+    outputs = _present(y=y, last_h=state.h, last_c=state.c, reserve=reserve)
     passes = {"training" if training else "inference": [*inputs, *outputs]}
     found = _call(operands, cell, passes, inputs, outputs)
     return (found["y"], State(found["last_h"], found.get("last_c"))), found.get("reserve")
@@ -208,11 +199,8 @@ def _call(
     (steps, batch, features), output = x.shape, state.h.shape[1]
     hidden = len(weights.w_hh) // cell.gates
     widest = _widest_row(features, hidden)
-    if (
-        max(steps * batch, features + hidden) * widest > MAX_ELEMENTS
-        or batch > 2**24
-        or widest > 2**20
-    ):
+    rows = max(steps * batch, features + hidden)
+    if rows * widest > MAX_ELEMENTS or batch > 2**24 or widest > 2**20:
         raise UnsupportedError("cuDNN takes under 2^31 elements at once")
     persistent = _is_persistent(cell, batch, hidden, output, x.dtype)
     parameters = dict(
@@ -232,13 +220,11 @@ def _call(
         row = max(row, steps * max(4 * (cell.gates + 1) * hidden, features + 15 * hidden))
     elements = batch * (row + 8 * hidden) + inputs["weights"].size
 
+    def step(name: str, roles: list[str]) -> Step:
+        return Step("rnn", [views[r] for r in roles], {"pass": name, "roles": roles, **parameters})
+
     found = custom_call.run(
-        [
-            Step(
-                "rnn", [views[role] for role in roles], {"pass": name, "roles": roles, **parameters}
-            )
-            for name, roles in passes.items()
-        ],
+        [step(*each) for each in passes.items()],
         list(inputs.values()),
         list(outputs.values()),
         workspace_bytes=custom_call.aligned(_BLAS_WORKSPACE + elements * x.itemsize),

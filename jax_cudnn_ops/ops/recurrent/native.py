@@ -23,7 +23,7 @@ from jax_cudnn_ops.runtime import device, kernels
 
 _PADDING, _RESET = 1, 2  # The bits of a step's flags.
 _WEIGHT_REGISTERS = 160  # Of a thread's 255.
-_PORTABLE_CLUSTER, _LARGEST_CLUSTER = 8, 16
+_PORTABLE_CLUSTER = 8
 _UNITS_WORTH_A_CLUSTER = 64
 
 
@@ -64,7 +64,7 @@ def _divide(cell: Cell, y: Any) -> _Division:
     _, batch, directions, hidden = y.shape
     gpu = device.target()
     wants_cluster = hidden > _UNITS_WORTH_A_CLUSTER and (gpu.compute_capability or 0) >= 9
-    sizes = (_PORTABLE_CLUSTER if wants_cluster else 1, _PORTABLE_CLUSTER, _LARGEST_CLUSTER)
+    sizes = (_PORTABLE_CLUSTER if wants_cluster else 1, _PORTABLE_CLUSTER, gpu.largest_cluster)
     choices = next(filter(None, (_divisions(cell, hidden, y.dtype, most) for most in sizes)))
 
     def cost(each: _Division) -> tuple[int, ...]:
@@ -78,7 +78,7 @@ def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> s
     weights = f"weights of size {network.hidden} in {dtype}"
     if network.layers[0][0].w_hr is not None:
         return "the kernel has no projection"
-    if not _divisions(cell, network.hidden, dtype, _LARGEST_CLUSTER):
+    if not _divisions(cell, network.hidden, dtype, device.Device().largest_cluster):
         return f"{weights} do not fit on the chip"
     if not _divisions(cell, network.hidden, dtype, device.target().largest_cluster):
         return f"{weights} need compute capability 9.0"
@@ -110,6 +110,7 @@ def _backward(context: Context, saved: Saved, cotangents: Any, *, cell: Cell) ->
     """The kernel runs back through time, and gives `d`, the gradient of each step's gates.
 
     Then `dx = d w_ih`, and over all steps `dw_ih = d.T x`, `dw_hh = d.T h` and `db = sum(d)`.
+    A GRU's reset gate scales its candidate's product with `h`, which so has a `d` of its own.
     """
     (x, state, weights, lengths, resets), (dy, d_last) = saved.operands, cotangents
     start, flags, is_gru = _swap(state), _flags(x, lengths, resets), cell.kind == "gru"

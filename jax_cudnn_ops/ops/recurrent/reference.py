@@ -79,11 +79,9 @@ def scan(
 
     def step(old: State, inputs: tuple[Array, Array | None, Array | None]) -> tuple[State, Array]:
         from_x, is_live, is_reset = inputs
-        state = (
-            old
-            if is_reset is None
-            else jax.tree.map(lambda s: jnp.where(is_reset[:, None], 0, s), old)
-        )
+        state = old
+        if is_reset is not None:
+            state = jax.tree.map(lambda s: jnp.where(is_reset[:, None], 0, s), old)
         from_h = linear(state.h, w_hh)
         # Gate by gate: XLA allocates all of a scan's buffers of one shape at once, and the
         # gradient of `from_x` would then be there throughout the forward pass.

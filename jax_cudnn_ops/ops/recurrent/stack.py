@@ -35,11 +35,8 @@ class Stack:
         key: Array | None,
     ) -> tuple[Array, State]:
         def time_major(array: Array) -> Array:
-            return (
-                array[:, None]
-                if self.batch_axis is None
-                else jnp.moveaxis(array, self.batch_axis, 1)
-            )
+            axis = self.batch_axis
+            return array[:, None] if axis is None else jnp.moveaxis(array, axis, 1)
 
         x, resets = jax.tree.map(time_major, (x, resets))
         (steps, batch, _), directions = x.shape, len(layers[0])

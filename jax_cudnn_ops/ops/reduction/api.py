@@ -13,11 +13,7 @@ from jax_cudnn_ops.ops.reduction import cudnn, primitives, reference
 
 _EXTREMES = ("min", "max", "abs_max")
 _SUM_BACKENDS = (Backend("cudnn", slower=cudnn.slower_sum),)
-_BACKENDS = (
-    Backend(
-        "cudnn", slower="cuDNN has no gradient for this reduction, so XLA would have to repeat it"
-    ),
-)
+_BACKENDS = (Backend("cudnn", slower="cuDNN has no gradient for it, so XLA would repeat it"),)
 _ARG_BACKENDS = (Backend("cudnn", slower="cuDNN would need two passes"),)
 
 
@@ -49,9 +45,8 @@ def reduce(
         return mean("reduce", x, axes, [], keepdims, implementation)
     if op in _EXTREMES:
         _check_not_empty("reduce", op, x, axes)
-    context = choose(
-        "reduce", implementation, _SUM_BACKENDS if op == "sum" else _BACKENDS, [x], x, axes
-    )
+    backends = _SUM_BACKENDS if op == "sum" else _BACKENDS
+    context = choose("reduce", implementation, backends, [x], x, axes)
     if op == "sum":
         y = primitives.total(x, axes, context, dtype=x.dtype if x.dtype in FLOATS else None)
     else:

@@ -15,16 +15,8 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cudnn_ops.core import FLOAT32, FLOAT64, Context, Options
 from jax_cudnn_ops.ops.common.shapes import can_align, collapse, kept, with_size
 from jax_cudnn_ops.ops.reduction import matmul, reference
-from jax_cudnn_ops.runtime import (
-    Graph,
-    Value,
-    View,
-    custom_call,
-    extreme,
-    legacy,
-    map_groups,
-    where,
-)
+from jax_cudnn_ops.runtime import View, custom_call, legacy, map_groups
+from jax_cudnn_ops.runtime.graph import Graph, Value, extreme, where
 
 Axes = tuple[int, ...]
 Kernel = Callable[[Options, Array], tuple[Array, int]]
@@ -60,9 +52,8 @@ def sum_in_one_stage(
         return None
     dtype = FLOAT32 if dtype is None else dtype
     kernel = functools.partial(matmul.whole_sums, context.options, scale=1 / divisor, dtype=dtype)
-    return map_groups(kernel, [matrices], shards=shards, elements=x.size).reshape(
-        kept(x.shape, axes)
-    )
+    sums = map_groups(kernel, [matrices], shards=shards, elements=x.size)
+    return sums.reshape(kept(x.shape, axes))
 
 
 def sum_by_matmul(context: Context, x: Array, **params: Any) -> Array | None:

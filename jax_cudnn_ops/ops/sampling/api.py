@@ -6,17 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import (
-    FLOATS,
-    Backend,
-    BatchOp,
-    Implementation,
-    accumulator,
-    arguments,
-    choose,
-    linear_op,
-    sharding,
-)
+from jax_cudnn_ops.core import Backend, BatchOp, arguments, choose, linear_op, sharding
+from jax_cudnn_ops.core.dtypes import FLOATS, accumulator
+from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.ops.sampling import cudnn, native, reference
 from jax_cudnn_ops.ops.sampling.reference import Sampler
 
@@ -123,8 +115,7 @@ def grid_sample(
         return a.astype(a.dtype if a.dtype in FLOATS and a.itemsize < dtype.itemsize else wide)
 
     def sample(*operands: Array) -> Array:
-        return _grid_sample(*map(as_float, operands), context=context, sampler=sampler).astype(
-            dtype
-        )
+        y = _grid_sample(*map(as_float, operands), context=context, sampler=sampler)
+        return y.astype(dtype)
 
     return sharding.keep_batch_sharded(sample, (x, grid), (x, 0), 0)

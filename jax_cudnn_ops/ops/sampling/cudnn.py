@@ -81,9 +81,8 @@ def _backward(context: Context, saved: Saved, dy: Array, *, sampler: Sampler) ->
     if sampler.align_corners:
         return map_items(kernel, [x, grid, dy])
     sizes = _sizes(x, first)
-    dx, dgrid = map_items(
-        kernel, [_widen(x, first), _off_centres(grid, sizes) * _stretch(sizes), dy]
-    )
+    points = _off_centres(grid, sizes) * _stretch(sizes)
+    dx, dgrid = map_items(kernel, [_widen(x, first), points, dy])
     corner = [(wide - n) // 2 for wide, n in zip(dx.shape, x.shape, strict=True)]
     return lax.slice(dx, corner, np.add(corner, x.shape).tolist()), dgrid * _stretch(sizes)
 

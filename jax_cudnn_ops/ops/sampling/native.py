@@ -28,10 +28,8 @@ def _backward(context: Context, saved: Saved, dy: Array, *, sampler: Sampler) ->
     if wants_image and context.options.deterministic:
         raise UnsupportedError("the kernel's gradient of the image is not deterministic")
     dx = jnp.zeros(x.shape, accumulator(dy.dtype)) if wants_image else None
-    outputs, wants = (
-        [dx, type_of(grid) if wants_grid else None],
-        dict(kWantsImage=wants_image, kWantsGrid=wants_grid),
-    )
+    outputs = [dx, type_of(grid) if wants_grid else None]
+    wants = dict(kWantsImage=wants_image, kWantsGrid=wants_grid)
     dx, dgrid = _launch("backward", [x, grid, dy], outputs, dy, sampler, **wants)
     return [None if dx is None else dx.astype(x.dtype), dgrid]
 
