@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import os
 import pathlib
 import subprocess
@@ -11,25 +12,46 @@ import threading
 import jax
 import numpy as np
 
+from support.harness import ROOT
+
 HEADER = pathlib.Path(__file__).with_suffix(".h")
+CACHE = ROOT / "build" / "simulator"
 ENTRY = """
 extern "C" bool Run(void** pointers, int blocks, int threads, int cluster) {
   return simulator::Launch(kernel, pointers, blocks, threads, cluster);
 }
 """
-FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
+FLAGS = "-std=c++17 -O1 -w -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
+COMMAND = [os.environ.get("CXX", "c++"), *FLAGS.split()]
 MARGIN = 256  # Bytes of NaN on either side of each tensor, which must come back unchanged.
 
 _lock = threading.Lock()
 
 
+def _build(source, suffix, *flags):
+    """Compiles `source` once for all workers and runs, and returns the file."""
+    command = [*COMMAND, *map(str, flags)]
+    key = hashlib.sha256(repr([_compiler_version(), command, source]).encode()).hexdigest()
+    target = CACHE / f"{key}{suffix}"
+    if not target.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            pathlib.Path(folder, "source").write_text(source)
+            subprocess.run([*command, "source", "-o", "output"], cwd=folder, check=True)
+            pathlib.Path(folder, "output").replace(target)
+    return target
+
+
+@functools.cache
+def _compiler_version():
+    return subprocess.check_output([COMMAND[0], "--version"])
+
+
 @functools.cache
 def _compile(source):
-    with tempfile.TemporaryDirectory() as folder:
-        library = pathlib.Path(folder, "kernel.so")
-        command = [os.environ.get("CXX", "c++"), *FLAGS.split(), "-include", HEADER, "-xc++", "-"]
-        subprocess.run([*command, "-o", library], input=source + ENTRY, text=True, check=True)
-        run = ctypes.CDLL(str(library)).Run
+    header = _build(HEADER.read_text(), ".h.gch", "-xc++-header").with_suffix("")
+    library = _build(source + ENTRY, ".so", "-shared", "-include", header, "-xc++")
+    run = ctypes.CDLL(str(library)).Run
     run.restype = ctypes.c_bool
     return run
 
