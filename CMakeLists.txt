@@ -7,6 +7,12 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
+# With ccache, builds in any folder and for any Python share the objects that do not use Python.
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}" "${CCACHE}")
+endif()
+
 nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
   xla_ffi/cudnn/ctc.cc
   xla_ffi/cudnn/graph.cc
@@ -35,7 +41,9 @@ function(include_from_package package folder)
       "from importlib.metadata import distribution; print(distribution('${package}').locate_file('${folder}'))"
     OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY
   )
-  target_include_directories(_xla_ffi SYSTEM PRIVATE "${path}")
+  # The package lies in a new temporary folder for each build, which would defeat ccache.
+  file(CREATE_LINK "${path}" "${CMAKE_BINARY_DIR}/${package}" SYMBOLIC)
+  target_include_directories(_xla_ffi SYSTEM PRIVATE "${CMAKE_BINARY_DIR}/${package}")
 endfunction()
 
 include_from_package(jaxlib jaxlib/include)
