@@ -11,14 +11,20 @@ comma := ,
 EXTRAS = test,lint,docs$(if $(CUDA),$(comma)$(CUDA))
 NATIVE_SOURCES = $(shell find xla_ffi -type f)
 BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install
+PYTEST = $(BIN)/pytest -n auto --maxprocesses 16 $(if $(CUDA),--gpu)
 
-.PHONY: example test lint docs benchmarks dist install clean
+.PHONY: example test test-full lint docs benchmarks dist install clean
 
 example: install
 	$(BIN)/python examples/train_digits.py
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 16 $(if $(CUDA),--gpu)
+	$(PYTEST)
+
+# With no GPU, `make test` runs a sample of the cases. This runs them all.
+test-full: install
+	$(PYTEST) --cases all
 
 lint: install
 	$(BIN)/ruff check .
@@ -36,8 +42,8 @@ benchmarks: install
 dist:
 	rm -rf dist build/release
 	$(PYTHON) -m venv build/release
-	build/release/bin/pip install auditwheel build patchelf
-	build/release/bin/python -m build --outdir build/release/dist
+	build/release/bin/pip install auditwheel 'build[uv]' patchelf
+	build/release/bin/python -m build --installer uv --outdir build/release/dist
 	PATH="$(CURDIR)/build/release/bin:$$PATH" auditwheel repair --wheel-dir dist build/release/dist/*.whl
 	cp build/release/dist/*.tar.gz dist
 
@@ -47,7 +53,7 @@ $(VENV)/installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"Python 3.11 or later is needed. Name one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]' $(PINS)
+	$(INSTALL) --editable '.[$(EXTRAS)]' $(PINS)
 	touch $@
 
 clean:

@@ -1,12 +1,13 @@
 import contextlib
+import gc
 import os
 import pathlib
-import zlib
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
-from support import emulator
+from jax.experimental.compilation_cache import compilation_cache
+from support import covering, emulator
 from support.harness import REFERENCE
 
 import jax_cudnn_ops as jco
@@ -26,7 +27,9 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the kernels on an NVIDIA GPU")
     parser.addoption(
-        "--sample", type=int, default=1, metavar="N", help="run about one in N of each test's cases"
+        "--cases",
+        choices=covering.SAMPLES,
+        help="which of each test's cases to run (default: all with --gpu, and otherwise covering)",
     )
 
 
@@ -40,12 +43,22 @@ def pytest_configure(config):
         if native.attached_gpu() is None:
             raise pytest.UsageError("--gpu: JAX has no NVIDIA GPU. See `python -m jax_cudnn_ops`.")
         native.module().keep_latest_plans()
+        share_the_work(config)
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # For subprocesses.
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 4)
         compile_quickly_on_the_cpu()
         emulator.install()
+
+
+def share_the_work(config):
+    """Workers take one test at a time, to spread the long ones, and share what they compile."""
+    config.option.maxschedchunk = 1
+    if hasattr(config, "workerinput"):
+        cache = pathlib.Path(config.option.basetemp).with_name("compilations")
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def compile_quickly_on_the_cpu():
@@ -60,19 +73,20 @@ def compile_quickly_on_the_cpu():
 def pytest_collection_modifyitems(config, items):
     other = "cpu" if config.getoption("--gpu") else "gpu"
     runnable = [item for item in items if not item.get_closest_marker(other)]
-    chosen = set(sample(runnable, config.getoption("--sample")))
+    chosen = covering.draw(runnable, covering.SAMPLES[cases(config)])
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
+    items.sort(key=covering.is_long, reverse=True)
 
 
-def sample(items, one_in):
-    """Keeps a case of every test, and all that need PyTorch, which CI has only where it samples."""
-    seen = set()
-    for item in items:
-        is_drawn = zlib.crc32(item.name.encode()) % one_in == 0
-        if is_drawn or item.function not in seen or "torch" in item.fixturenames:
-            seen.add(item.function)
-            yield item
+def pytest_collection_finish():
+    """Python's garbage collector would take a fifth of the time that JAX spends on tracing."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def cases(config):
+    return config.getoption("--cases") or ("all" if config.getoption("--gpu") else "covering")
 
 
 def pytest_report_header(config):
@@ -86,6 +100,17 @@ def room_for_mappings():
     mappings = pathlib.Path("/proc/self/maps")
     if mappings.exists() and mappings.read_bytes().count(b"\n") > 20_000:
         jax.clear_caches()
+
+
+@pytest.fixture
+def uncached():
+    """Without the compilations that workers share on a GPU."""
+    folder = jax.config.jax_compilation_cache_dir
+    compilation_cache.set_cache_dir(None)
+    compilation_cache.reset_cache()
+    yield
+    compilation_cache.set_cache_dir(folder)
+    compilation_cache.reset_cache()
 
 
 @contextlib.contextmanager

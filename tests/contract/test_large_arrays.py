@@ -72,6 +72,7 @@ def check_native():
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_over_2_to_the_31_elements():
     """Each case takes up to 20 GB, which a worker's pool would keep from the other workers."""
     code = """

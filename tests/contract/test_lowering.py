@@ -64,6 +64,7 @@ def test_workspace_is_capped(dtype, options, workspace, monkeypatch):
     assert int(text.split("xui8>")[0].rsplit("x", 1)[1]) == workspace
 
 
+@pytest.mark.by_family
 @pytest.mark.parametrize("row", TRANSFORMED, ids=str)
 def test_export_round_trip(row):
     platform = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -89,6 +90,7 @@ def test_export_serialises_with_its_gradient():
 
 
 @pytest.mark.cpu
+@pytest.mark.by_family
 @pytest.mark.parametrize("row", [row for row in TRANSFORMED if row.backend == "cudnn"], ids=str)
 def test_symbolic_batch_takes_the_reference(row):
     (batch,) = jax.export.symbolic_shape("batch")

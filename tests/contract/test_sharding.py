@@ -13,7 +13,7 @@ from support.rows import BY_NAME, TRANSFORMED
 
 import jax_cudnn_ops as jco
 
-pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("cudnn")]
+pytestmark = [pytest.mark.by_family, pytest.mark.cpu, pytest.mark.usefixtures("cudnn")]
 mesh_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 

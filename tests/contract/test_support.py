@@ -14,6 +14,7 @@ from jax_cudnn_ops.core import backend as dispatch
 
 pytestmark = pytest.mark.cpu
 
+pytestmark = pytest.mark.every_case
 PAGE = ROOT / "docs" / "support.md"
 
 

@@ -10,7 +10,7 @@ import pytest
 from support.harness import assert_close, normal, value_and_pullback
 from support.rows import TRANSFORMED
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.by_family, pytest.mark.usefixtures("backend")]
 
 
 @pytest.fixture(params=TRANSFORMED, ids=str)

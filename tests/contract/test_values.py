@@ -40,6 +40,7 @@ def test_value_and_gradient_on_our_kernels(row, dtype, backend):
     check_row(row, dtype)
 
 
+@pytest.mark.by_family
 @every_row
 def test_in_groups(row, backend, monkeypatch):
     """One device may hold several groups, and the handler then loops."""
@@ -48,6 +49,7 @@ def test_in_groups(row, backend, monkeypatch):
     check_row(row, "bfloat16")
 
 
+@pytest.mark.by_family
 @pytest.mark.parametrize("row", [row for row in ON_EACH_BACKEND if row.second_order], ids=str)
 def test_derivatives_to_second_order(row, backend):
     with jax.enable_x64(), jco.options(implementation=row.backend if row.float64 else "auto"):

@@ -40,20 +40,24 @@ def figure(label, printed):
     return float(re.search(rf"{label}: ([\d.]+)", printed)[1])
 
 
+@pytest.mark.long
 def test_the_digits_example_learns(tmp_path):
     assert figure("accuracy", run_example("train_digits", tmp_path)) >= 97
 
 
+@pytest.mark.long
 def test_the_strips_example_learns(tmp_path):
     assert figure("error rate", run_example("read_digit_strips", tmp_path)) < 5
     assert (tmp_path / "digit_strips.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_the_photos_example_finds_the_warp(tmp_path):
     assert figure("Largest error", run_example("align_photos", tmp_path)) < 0.5
     assert (tmp_path / "aligned_photos.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_an_export_from_a_cpu_is_served(tmp_path):
     exported = run_example("export_and_serve", tmp_path, "export", "digits.jax", **ON_CPU)
     served = run_example("export_and_serve", tmp_path, "serve", "digits.jax")
@@ -61,11 +65,13 @@ def test_an_export_from_a_cpu_is_served(tmp_path):
     assert figure("loss", served) == pytest.approx(figure("loss", exported), rel=0.02)
 
 
+@pytest.mark.long
 def test_the_data_parallel_example_learns(tmp_path):
     assert figure("accuracy", run_example("data_parallel", tmp_path)) >= 97
 
 
 @pytest.mark.cpu
+@pytest.mark.long
 def test_two_processes_train_as_one_device_does(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -118,6 +124,7 @@ def test_data_parallel_compiles_for_four_devices_without_gathering(tmp_path):
     [("auto", dict(norm=5, norm_backward=5, kernel=2)), ("native", dict(kernel=22))],
     ids=["auto", "native"],
 )
+@pytest.mark.long
 def test_the_resnet_trains_as_on_flaxs_layers(setting, norms_and_pool, emulated, monkeypatch):
     """In float32, only "native" takes the batch norm that "auto" takes in 16 bits."""
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
@@ -169,6 +176,7 @@ def check_resnet(torch, source, tensors, directory):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
+@pytest.mark.long
 def test_pretrained_resnets_give_pytorchs_logits(name, torch, tmp_path):
     from huggingface_hub import hf_hub_download
 
@@ -177,6 +185,7 @@ def test_pretrained_resnets_give_pytorchs_logits(name, torch, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_a_resnet_from_a_folder_gives_pytorchs_logits(torch, tmp_path):
     """With random weights, since a machine with a GPU may have no network."""
     torch.manual_seed(0)

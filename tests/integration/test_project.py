@@ -59,6 +59,7 @@ def test_the_chart_shows_the_stored_results(tmp_path):
             assert {case["name"], f"{peer / ours:#.3g}"} <= labels
 
 
+@pytest.mark.long
 def test_benchmarks_write_a_table_and_json(tmp_path):
     names = ["bias_gradient/last/float32", "concat/first/bfloat16", "ctc/1x200x32x40/float32"]
     arguments = ["--scale", "0.01", names[0], "concat/first/bf*", "ctc/*x40/*"]

@@ -264,6 +264,7 @@ def test_fused_activations(activation, cudnn):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_deterministic_gradients_repeat_across_processes(tmp_path):
     code = """
         import hashlib, jax, numpy as np, jax_cudnn_ops as jco

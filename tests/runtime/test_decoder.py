@@ -130,6 +130,7 @@ def fuzz(count, seed=0):
     return planned
 
 
+@pytest.mark.long
 def test_mutated_programs_never_crash():
     """These have no checksum, so they reach the parser, and on a GPU the planners and cuDNN."""
     code = """

@@ -20,7 +20,7 @@ from jax_cudnn_ops.runtime import program
 from jax_cudnn_ops.runtime.graph import Graph
 from jax_cudnn_ops.runtime.program import Step, View
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cudnn")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cudnn", "uncached")]
 
 # Between them they use every routine of the handler.
 ROUTINES = [
@@ -87,6 +87,7 @@ def test_calls_are_captured(tmp_path):
 
 
 @pytest.mark.parametrize("compiler_options", [{}, CAPTURE_EVERYTHING], ids=["plain", "captured"])
+@pytest.mark.long
 def test_eight_threads_with_their_own_ops(compiler_options):
     with ThreadPoolExecutor(8) as pool:
         jobs = [pool.submit(check_repeatedly, *case, 200, **compiler_options) for case in ROUTINES]
@@ -183,6 +184,7 @@ def test_a_cudnn_failure_is_an_exception_and_the_process_goes_on():
     assert_close(jco.square(np.full(8, 3.0)), np.full(8, 9))
 
 
+@pytest.mark.long
 def test_persistent_compilation_cache(tmp_path):
     code = """
         import json, jax, numpy as np, jax_cudnn_ops as jco
@@ -200,6 +202,7 @@ def test_persistent_compilation_cache(tmp_path):
     assert runs == [[80, False], [80, True]]
 
 
+@pytest.mark.long
 def test_the_fastest_plan_is_remembered(tmp_path):
     code = """
         import numpy as np, jax_cudnn_ops as jco
@@ -218,6 +221,7 @@ def test_the_fastest_plan_is_remembered(tmp_path):
     assert int(record.read_text()) < 99999
 
 
+@pytest.mark.long
 def test_compiles_for_four_gpus_without_gathering(tmp_path):
     code = """
         import jax, jax_cudnn_ops as jco

@@ -46,6 +46,7 @@ class Row:
     transformed: bool = False  # Whether it goes through every transformation.
     native_calls: tuple | None = None  # As `calls`, if the op has a kernel of ours.
     backend: str = "cudnn"  # The implementation that `calls` counts.
+    family: str = ""  # The module that lists it.
 
     def __str__(self):
         return self.name

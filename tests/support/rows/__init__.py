@@ -33,7 +33,9 @@ FAMILIES = [
     dropout,
     sampling,
 ]
-ROWS = [row for family in FAMILIES for row in family.ROWS]
+ROWS = [
+    dataclasses.replace(row, family=family.__name__) for family in FAMILIES for row in family.ROWS
+]
 NATIVE = [
     dataclasses.replace(row, name=f"{row}-native", backend="native", calls=row.native_calls)
     for row in ROWS
