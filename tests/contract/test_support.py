@@ -13,6 +13,7 @@ import jax_cudnn_ops as jco
 
 pytestmark = pytest.mark.cpu
 
+pytestmark = pytest.mark.every_case
 PAGE = ROOT / "docs" / "support.md"
 
 
