@@ -2,9 +2,11 @@
 
 import zlib
 
+from hypothesis import is_hypothesis_test
+
 
 def is_long(item):
-    return any(map(item.get_closest_marker, ["long", "hypothesis"]))
+    return bool(item.get_closest_marker("long")) or is_hypothesis_test(item.function)
 
 
 def covering(item):
