@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 def array(op: str, name: str, value: Any) -> Array:
     """Converts to a JAX array. A Python scalar stays weakly typed."""
     try:
-        converted = None if value is None else jnp.asarray(value)
+        converted = value if value is None or isinstance(value, Array) else jnp.asarray(value)
     except (TypeError, ValueError):
         converted = None
     if converted is None or not is_numeric(converted.dtype):

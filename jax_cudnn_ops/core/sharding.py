@@ -52,7 +52,7 @@ def vary_together(operands: Any) -> Any:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     union = frozenset().union(*map(axes, jax.tree.leaves(operands)))
-    return jax.tree.map(cast, operands)
+    return jax.tree.map(cast, operands) if union else operands
 
 
 def partitions(axis_context: Any) -> int:
