@@ -8,6 +8,7 @@ import pytest
 from support.harness import run_python
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops import runtime
 
 
 def test_the_package_is_marked_as_typed():
@@ -32,7 +33,7 @@ def test_a_library_has_every_symbol_that_the_module_names(package, library, exam
     (path,) = (
         file.locate() for file in files if re.fullmatch(rf"lib{library}\.so\.\d+", file.name)
     )
-    module = pathlib.Path(library.module().__file__).read_bytes().decode("latin-1")
+    module = pathlib.Path(runtime.library.module().__file__).read_bytes().decode("latin-1")
     names = set(re.findall(rf"(?<!\w)({library}[A-Z][a-zA-Z0-9]*(?:_v\d+)?)\x00", module))
     assert example in names
     code = f"""

@@ -144,7 +144,8 @@ def test_deterministic_keeps_the_images_gradient_off_atomics():
         return [launch["name"] for launch in launches(lower_for_cuda(f, x))]
 
     with jco.options(deterministic=True):
-        assert names(step, SQUARE) == ["sample_forward"]
+        assert names(lambda x: jco.grid_sample(x, points((0, 0))), SQUARE) == ["sample_forward"]
+        assert names(step, SQUARE) == []  # Both passes take one backend.
         of_grid = jax.grad(lambda grid: jco.grid_sample(SQUARE, grid).sum())
         assert names(of_grid, points((0, 0))) == ["sample_forward", "sample_backward"]
         for name in ("cudnn", "native"):
