@@ -1,5 +1,5 @@
 // All the inline PTX, with a fallback for each instruction that some GPUs lack.
-// tests/simulator.h stands in for this file on a CPU.
+// tests/support/simulator.h stands in for this file on a CPU.
 #ifndef HARDWARE_CUH_
 #define HARDWARE_CUH_
 

@@ -1,4 +1,4 @@
-// Stands in for CUDA and for kernels/hardware.cuh, so that a kernel's own source runs on a CPU.
+// Stands in for CUDA and for runtime/hardware.cuh, so that a kernel's own source runs on a CPU.
 // Each thread of a cluster is a fiber, and gives way wherever it would wait.
 #define HARDWARE_CUH_
 #include <math.h>

@@ -1,4 +1,4 @@
-// Each activation and its slope, with the corners and NaN of ops/activations.py.
+// Each activation and its slope, with the corners and NaN of activations.py.
 #include "runtime/common.cuh"
 
 enum class Activation {

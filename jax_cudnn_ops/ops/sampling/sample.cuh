@@ -1,4 +1,4 @@
-// `grid_sample`, as ops/interpolation.py defines it. kLanes threads share a point of the grid, and
+// `grid_sample`, as reference.py defines it. kLanes threads share a point of the grid, and
 // each takes kWidth channels at a time.
 #include "runtime/common.cuh"
 
