@@ -6,6 +6,6 @@ from jax_cudnn_ops.core.backend import XLA, Backend, Context, choose, walk
 from jax_cudnn_ops.core.batch_op import BatchOp
 from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, accumulator
 from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.primitive import Op, is_linear, jvp_of, linear_op, spread
+from jax_cudnn_ops.core.primitive import Op, is_linear, jvp_of, linear_op, spread, type_of
 from jax_cudnn_ops.core.settings import Implementation, Options
 from jax_cudnn_ops.core.vjp import CustomVjp, Saved

@@ -43,7 +43,7 @@ class BatchOp(Op):
         leaves, tree = jax.tree.flatten(operands)
         devices = sharding.devices_in_sight(list(map(jax.typeof, leaves)))
         context = replace(context, devices=devices)
-        types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+        types = tuple(map(primitive.type_of, leaves))
         moving = primitive.moving_leaves(operands, tangents)
         run = self._choose(context, tree, types, moving, **params)
         return primitive.jvp_of(functools.partial(run, context, **params), operands, tangents)

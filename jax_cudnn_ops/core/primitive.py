@@ -89,7 +89,7 @@ class Op:
         """A required backend's limits are errors, so they come at trace time."""
         trees = Trees(tree, jax.tree.structure(trace(self.reference, tree, avals, **params)[1]))
         if context.is_required and self.backends:
-            types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals]
+            types = list(map(type_of, avals))
             self._select(types, self.backends, context, trees, asks_gpu=False, **params)
         return trees
 
@@ -301,8 +301,12 @@ def needs_a_kernel(arrays: Sequence[Any]) -> bool:
     return all(x.size for x in arrays)
 
 
+def type_of(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
 def _types(eqn: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
+    return [type_of(x.aval) for x in eqn.invars]
 
 
 def moving_leaves(operands: Any, tangents: Any) -> tuple[bool, ...]:

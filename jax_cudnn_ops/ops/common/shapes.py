@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 
 from jax_cudnn_ops.core import Shape
 
@@ -25,10 +25,6 @@ def collapse(shape: Shape, keys: Sequence[Key]) -> tuple[Shape, tuple[Key, ...]]
 
 def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
-
-
-def type_of(x: Array) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def with_rank(x: Array, rank: int) -> Array:

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, accumulator
-from jax_cudnn_ops.ops.common.shapes import type_of
+from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, accumulator, type_of
 from jax_cudnn_ops.ops.norm import reference
 from jax_cudnn_ops.ops.norm.reference import Norm, Normalised
 from jax_cudnn_ops.runtime import device, kernels

@@ -9,9 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError
+from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, type_of
 from jax_cudnn_ops.ops.common.activations import Activation
-from jax_cudnn_ops.ops.common.shapes import type_of
 from jax_cudnn_ops.ops.norm import reference
 from jax_cudnn_ops.runtime import kernels
 

@@ -14,8 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core import FLOAT32, Context, CustomVjp, Saved, UnsupportedError, accumulator
-from jax_cudnn_ops.ops.common.shapes import round_up, type_of
+from jax_cudnn_ops.core import (
+    FLOAT32,
+    Context,
+    CustomVjp,
+    Saved,
+    UnsupportedError,
+    accumulator,
+    type_of,
+)
+from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.recurrent import reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
 from jax_cudnn_ops.ops.recurrent.weights import Network, RNNWeights

@@ -6,8 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, accumulator
-from jax_cudnn_ops.ops.common.shapes import type_of
+from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, accumulator, type_of
 from jax_cudnn_ops.ops.sampling import reference
 from jax_cudnn_ops.ops.sampling.reference import Sampler
 from jax_cudnn_ops.runtime import kernels
