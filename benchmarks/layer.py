@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 import jax_cudnn_ops as jco
-from benchmarks.measure import Case, Function, normal, step, torch, total_bytes
+from benchmarks.measure import Case, Function, normal, scaled, step, torch, total_bytes
 
 functional = torch and torch.nn.functional
 TOLERANCES = {"float64": 1e-6, "float32": 2e-2, "bfloat16": 6e-2}  # A relu may flip on rounding.
@@ -33,7 +33,7 @@ class Layer:
     is_accelerated: bool = False  # Whether `accelerate(xla)` runs too.
 
     def case(self, dtype: str, scale: float) -> Case:
-        shapes = [(max(1, round(scale * shape[0])), *shape[1:]) for shape in self.data]
+        shapes = [(scaled(shape[0], scale), *shape[1:]) for shape in self.data]
 
         def draw() -> Sequence[jax.Array]:
             data = [normal(i, shape, dtype) for i, shape in enumerate(shapes)]

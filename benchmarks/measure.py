@@ -56,6 +56,10 @@ class Program:
     compile_s: float
 
 
+def scaled(batch: int, scale: float) -> int:
+    return max(1, round(scale * batch))
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def normal(seed: int, shape: tuple[int, ...], dtype: str = "float32") -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape).astype(dtype)

@@ -6,7 +6,7 @@ from functools import partial
 
 import jax
 
-from benchmarks.measure import Case, Function
+from benchmarks.measure import Case, Function, scaled
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 1e-2}
 
@@ -46,7 +46,7 @@ def image_shape(batch: int, bands: int, axis: int) -> tuple[int, ...]:
 
 
 def batch_size(scale: float) -> int:
-    return max(1, round(64 * scale))
+    return scaled(64, scale)
 
 
 def cases(variants: Mapping[str, Iterable[Op]]) -> Iterator[Case]:

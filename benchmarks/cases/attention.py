@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_cudnn_ops as jco
-from benchmarks.measure import Case, normal, step, torch
+from benchmarks.measure import Case, normal, scaled, step, torch
 
 HEADS = 16
 
@@ -60,9 +60,7 @@ def attention(
 def all_cases(scale: float) -> Iterator[Case]:
     """Names are `attention/mask-batchxpositionsxsize/dtype`. `scale` multiplies each batch."""
 
-    def batch(size: int) -> int:
-        return max(1, round(scale * size))
-
+    batch = partial(scaled, scale=scale)
     for name in ("full", "causal"):
         yield from (attention(name, batch(8), 4096, size) for size in (64, 128))
     yield attention("causal", batch(8), 40_960, 64)

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import jax_cudnn_ops as jco
-from benchmarks.measure import Case, Function, normal, torch
+from benchmarks.measure import Case, Function, normal, scaled, torch
 
 SHAPES = [(32, 500, 1024, 100), (64, 200, 32, 40), (16, 1500, 32, 300)]
 
@@ -53,4 +53,4 @@ def ctc_case(batch: int, frames: int, classes: int, length: int) -> Case:
 
 
 def all_cases(scale: float) -> Iterator[Case]:
-    return (ctc_case(max(1, round(scale * batch)), *rest) for batch, *rest in SHAPES)
+    return (ctc_case(scaled(batch, scale), *rest) for batch, *rest in SHAPES)

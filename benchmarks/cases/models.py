@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen
 
 import jax_cudnn_ops as jco
-from benchmarks.measure import Case, Function, normal
+from benchmarks.measure import Case, Function, normal, scaled
 
 Conv = partial(linen.Conv, dtype=jnp.bfloat16)
 ConvTranspose = partial(linen.ConvTranspose, dtype=jnp.bfloat16)
@@ -100,4 +100,4 @@ def all_cases(scale: float) -> Iterator[Case]:
         ("vocoder", Vocoder(), (16, 128, 80), 1),
         ("resnet-50", ResNet50(), (256, 224, 224, 3), 0),
     ]:
-        yield model_case(name, model, (max(1, round(scale * batch)), *shape), mean)
+        yield model_case(name, model, (scaled(batch, scale), *shape), mean)

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 
 import jax_cudnn_ops as jco
-from benchmarks.measure import Case, torch
+from benchmarks.layer import functional
+from benchmarks.measure import Case
 from benchmarks.tensor_op import Op, batch_size, cases, image_shape
-
-functional = torch and torch.nn.functional
 
 
 def gate_ops(batch: int, axis: int) -> Iterator[Op]:

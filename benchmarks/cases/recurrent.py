@@ -11,7 +11,7 @@ from jax.experimental import rnn as experimental
 
 import jax_cudnn_ops as jco
 from benchmarks.cases.ctc import draw_labels, torch_ctc
-from benchmarks.measure import Case, Function, normal, torch
+from benchmarks.measure import Case, Function, normal, scaled, torch
 
 RNN_SHAPES = [(16, 1000, 128, 1), (32, 400, 256, 1), (64, 256, 512, 2), (128, 128, 1024, 1)]
 TOLERANCES = {"float32": 1e-2, "bfloat16": 5e-2, "float16": 1e-2}  # Products run in TF32.
@@ -180,16 +180,16 @@ def speech_case(batch: int) -> Case:
 def all_cases(scale: float) -> Iterator[Case]:
     """Names are `op/shape/dtype`. `scale` multiplies each batch."""
 
-    def scaled(batch: int, *rest: int) -> tuple[int, ...]:
-        return max(1, round(scale * batch)), *rest
+    def sizes(batch: int, *rest: int) -> tuple[int, ...]:
+        return scaled(batch, scale), *rest
 
     for cell in ("lstm", "gru"):
         for dtype in ("float32", "bfloat16"):
-            yield from (rnn_case(cell, dtype, *scaled(*shape)) for shape in RNN_SHAPES)
+            yield from (rnn_case(cell, dtype, *sizes(*shape)) for shape in RNN_SHAPES)
         # cuDNN's persistent algorithms take float16, and not bfloat16.
-        yield from (rnn_case(cell, "float16", *scaled(*shape)) for shape in RNN_SHAPES[:2])
+        yield from (rnn_case(cell, "float16", *sizes(*shape)) for shape in RNN_SHAPES[:2])
     # So small that the time is the latency of its steps alone: the floor of a recurrence.
-    yield rnn_case("lstm", "bfloat16", *scaled(2, 1000, 16, 1), brief=True)
-    yield speech_case(*scaled(32))
+    yield rnn_case("lstm", "bfloat16", *sizes(2, 1000, 16, 1), brief=True)
+    yield speech_case(*sizes(32))
     # Ten times the length, for memory.
-    yield rnn_case("lstm", "float32", *scaled(16, 10_000, 128, 1), brief=True)
+    yield rnn_case("lstm", "float32", *sizes(16, 10_000, 128, 1), brief=True)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from benchmarks.measure import Case, Function, normal, torch
+from benchmarks.measure import Case, Function, normal, scaled, torch
 from examples.resnet import ResNet, in_pytorch
 
 
@@ -109,7 +109,7 @@ def all_cases(scale: float) -> Iterator[Case]:
     ]:
         yield Case(
             f"resnet-50/{task}/bfloat16",
-            partial(draw, max(1, round(scale * batch))),
+            partial(draw, scaled(batch, scale)),
             f(ResNet),
             {"flax": f(FlaxResNet)},
             partial(in_torch, task == "train"),
