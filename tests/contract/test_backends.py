@@ -281,10 +281,8 @@ def test_a_call_gets_the_workspace_that_cudnn_asks_for(attach, monkeypatch):
     attach()
     monkeypatch.setattr(library, "workspace_needed", lambda text: 2**30 * (workspace(text) < 2**30))
     with jco.options(implementation="cudnn"):
-        for name, is_given in [
-            ("gru", True),
-            ("conv", False),
-        ]:  # `workspace_limit` bounds a conv's.
+        # `workspace_limit` bounds a convolution's.
+        for name, is_given in [("gru", True), ("conv", False)]:
             text = lower_for_cuda(BY_NAME[name].call, *BY_NAME[name].inputs())
             assert [workspace(p) == 2**30 for p in programs(text)] == [is_given]
             assert (f"{2**30}xui8" in text) == is_given

@@ -11,8 +11,6 @@ from support.harness import ROOT, launches, lower_for_cuda, targets
 
 import jax_cudnn_ops as jco
 
-pytestmark = pytest.mark.cpu
-
 pytestmark = pytest.mark.every_case
 PAGE = ROOT / "docs" / "support.md"
 

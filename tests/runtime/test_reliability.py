@@ -12,8 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.long]
 def test_plans_go_with_their_executables(tmp_path):
     code = """
         import gc, jax, numpy as np, jax_cudnn_ops as jco
-        from jax_cudnn_ops._xla_ffi import plans_alive
-        from jax_cudnn_ops._xla_ffi import plans_built
+        from jax_cudnn_ops._xla_ffi import plans_alive, plans_built
 
         def run():
             f = jax.jit(lambda x: jco.softmax(x, implementation="cudnn") + 0)

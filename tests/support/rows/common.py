@@ -8,7 +8,7 @@ from support.harness import Row
 
 LAST, FIRST, ODD = (4, 2, 3, 8), (4, 3, 2, 4), (4, 3, 5)
 IMAGE, SIGNAL, VOLUME = (4, 4, 5, 3), (4, 7, 2), (4, 2, 3, 3, 2)
-WIDE, BANDS = (4, 2, 3, 8), (8,)
+BANDS = (8,)
 
 Linear = partial(Row, linear=True)
 

@@ -7,7 +7,7 @@ import numpy as np
 import jax_cudnn_ops as jco
 from support import oracles
 from support.harness import Row
-from support.rows.common import BANDS, IMAGE, SIGNAL, VOLUME, WIDE, Linear, first
+from support.rows.common import BANDS, IMAGE, LAST, SIGNAL, VOLUME, Linear, first
 
 conv = partial(jco.conv, precision="highest")
 conv_transpose = partial(jco.conv_transpose, precision="highest")
@@ -52,7 +52,7 @@ ROWS = [
         "conv-tanh",
         lambda x, w, b: conv(x, w / 8, b, activation="tanh"),
         lambda x, w, b: np.tanh(oracles.conv(x, w / 8) + b),
-        (WIDE, (1, 1, 8, 8), BANDS),
+        (LAST, (1, 1, 8, 8), BANDS),
         (2, 5),
         slack=4,
     ),

@@ -27,17 +27,15 @@ def ctc_oracle(logits, signs, *, blank):
 
 
 ROWS = [
-    *(
-        Row(
-            f"ctc_loss-blank_{blank}",
-            partial(ctc, blank=blank),
-            partial(ctc_oracle, blank=blank),
-            ((4, 4, 5), (4, 5)),
-            (2, 2),
-            float64=False,
-            second_order=blank == 2,
-            transformed=blank == 2,
-        )
-        for blank in (0, 2)
-    ),
+    Row(
+        f"ctc_loss-blank_{blank}",
+        partial(ctc, blank=blank),
+        partial(ctc_oracle, blank=blank),
+        ((4, 4, 5), (4, 5)),
+        (2, 2),
+        float64=False,
+        second_order=blank == 2,
+        transformed=blank == 2,
+    )
+    for blank in (0, 2)
 ]

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jax_cudnn_ops as jco
-from support.rows.common import WIDE, Linear
+from support.rows.common import LAST, Linear
 
 
 def keep(shape):
@@ -17,6 +17,6 @@ ROWS = [
         "dropout",
         lambda x: jco.dropout(jax.random.key(0), x, 0.25),
         lambda x: np.where(keep(x.shape), x / 0.75, 0),
-        (WIDE,),
+        (LAST,),
     ),
 ]

@@ -5,7 +5,7 @@ from functools import partial
 import jax_cudnn_ops as jco
 from support import oracles
 from support.harness import Row
-from support.rows.common import SIGNAL, VOLUME, WIDE, first
+from support.rows.common import LAST, SIGNAL, VOLUME, first
 
 ENERGY = dict(alpha=0.5, beta=0.75, k=2.0)
 
@@ -14,7 +14,7 @@ ROWS = [
         "local_response_norm",
         partial(jco.local_response_norm, size=3, **ENERGY),
         partial(oracles.local_response_norm, size=3, **ENERGY),
-        (WIDE,),
+        (LAST,),
         (1, 2),
         transformed=True,
     ),

@@ -7,7 +7,7 @@ import numpy as np
 import jax_cudnn_ops as jco
 from support import oracles
 from support.harness import Row
-from support.rows.common import BANDS, IMAGE, WIDE
+from support.rows.common import BANDS, IMAGE, LAST
 
 Norm = partial(Row, calls=(1, 2), slack=4)
 
@@ -26,7 +26,7 @@ ROWS = [
         "batch_norm",
         lambda *a: jco.batch_norm(*a)[0],
         batch_oracle,
-        (WIDE, BANDS, BANDS),
+        (LAST, BANDS, BANDS),
         native_calls=(2, 4),
         transformed=True,
     ),
@@ -34,7 +34,7 @@ ROWS = [
         "batch_norm-residual-relu",
         lambda x, scale, bias, r: jco.batch_norm(x, scale, bias, residual=r, activation="relu")[0],
         lambda x, scale, bias, r: np.maximum(batch_oracle(x, scale, bias) + r, 0),
-        (WIDE, BANDS, BANDS, WIDE),
+        (LAST, BANDS, BANDS, LAST),
         native_calls=(2, 4),
         transformed=True,
     ),
@@ -57,7 +57,7 @@ ROWS = [
             x, m, v * v, s, b, residual=r, activation="relu"
         ),
         lambda x, m, v, s, b, r: np.maximum((x - m) / np.sqrt(v * v + 1e-5) * s + b + r, 0),
-        (WIDE, *[BANDS] * 4, WIDE),
+        (LAST, *[BANDS] * 4, LAST),
         calls=(1, 9),
     ),
     Norm(
@@ -72,7 +72,7 @@ ROWS = [
         "rms_norm",
         jco.rms_norm,
         lambda x, scale: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale,
-        (WIDE, BANDS),
+        (LAST, BANDS),
     ),
     Norm(
         "instance_norm",

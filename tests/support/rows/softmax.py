@@ -7,14 +7,14 @@ import numpy as np
 import jax_cudnn_ops as jco
 from support import oracles
 from support.harness import Row
-from support.rows.common import WIDE
+from support.rows.common import LAST
 
 ROWS = [
     Row(
         "softmax",
         jco.softmax,
         partial(oracles.softmax, axis=-1),
-        (WIDE,),
+        (LAST,),
         (1, 2),
         slack=2,
         transformed=True,
