@@ -25,6 +25,7 @@ nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
   xla_ffi/device/libraries.cc
   xla_ffi/handler.cc
   xla_ffi/module.cc
+  xla_ffi/nvrtc/compiler.cc
   xla_ffi/nvrtc/kernel.cc
   xla_ffi/plan/plan.cc
   xla_ffi/plan/plan_cache.cc

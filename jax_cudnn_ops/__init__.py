@@ -7,11 +7,8 @@ from jax_cudnn_ops import convert as convert
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.explanation import explain
 from jax_cudnn_ops.core.settings import options
-from jax_cudnn_ops.ops.attention.api import (
-    AttentionWeights,
-    dot_product_attention,
-    multi_head_attention,
-)
+from jax_cudnn_ops.ops.attention.api import dot_product_attention
+from jax_cudnn_ops.ops.attention.projections import AttentionWeights, multi_head_attention
 from jax_cudnn_ops.ops.band import band_bias, band_concat, band_mean, band_select, item_mean
 from jax_cudnn_ops.ops.convolution.api import conv, conv_transpose
 from jax_cudnn_ops.ops.convolution.im2col import im2col

@@ -130,7 +130,7 @@ def attach(monkeypatch):
 
     def pretend(refusal=lambda program: None, compute_capability=9.0, **sizes):
         gpu = device.Device(0, compute_capability, **sizes)
-        monkeypatch.setattr(device, "target", lambda: gpu)
+        monkeypatch.setattr(device, "attached", lambda: gpu)
         monkeypatch.setattr(library, "refusal", refusal)
         monkeypatch.setattr(library, "workspace_needed", lambda program: 0)
         jax.clear_caches()

@@ -80,8 +80,24 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::RemainingArgs, ffi::Rem
 }
 
 // Runs before every execution and outside stream capture, so handles and plans are made here.
-ffi::Error Initialize(int32_t device, CallSite* site, ffi::RemainingArgs, ffi::RemainingRets) {
-  return CatchErrors([&] { site->program.Prepare(Device::Get(device)); });
+template <auto prepare>
+ffi::Error Initialize(int32_t ordinal, CallSite* site, ffi::RemainingArgs, ffi::RemainingRets) {
+  return CatchErrors([&] {
+    Device& device = Device::Get(ordinal);
+    try {
+      (site->program.*prepare)(device);
+    } catch (const Unavailable&) {
+      throw;
+    } catch (const Unsupported& refusal) {
+      const ContextScope scope(device.context);
+      const int capability = ComputeCapability();
+      throw Unsupported(std::string("this GPU cannot run the program: ") + refusal.what() +
+                        ". If it was exported for another GPU, export it under "
+                        "jco.options(compute_capability=(" +
+                        std::to_string(capability / 10) + ", " + std::to_string(capability % 10) +
+                        ")).");
+    }
+  });
 }
 
 template <auto run>
@@ -102,12 +118,13 @@ ffi::Error Execute(int32_t device, CUstream stream, CallSite* site, ffi::Remaini
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
                        ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
 
-XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
-                       ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .Ctx<ffi::State<CallSite>>()
-                           .RemainingArgs()
-                           .RemainingRets());
+auto BindInitialize() {
+  return ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Ctx<ffi::State<CallSite>>()
+      .RemainingArgs()
+      .RemainingRets();
+}
 
 auto BindExecute() {
   return ffi::Ffi::Bind()
@@ -118,18 +135,22 @@ auto BindExecute() {
       .RemainingRets();
 }
 
+XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize<&Program::Prepare>, BindInitialize());
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute<&Program::Run>, BindExecute(),
                        {ffi::Traits::kCmdBufferCompatible});
 
 // XLA captures only runs of several ops, so this one makes its own graphs.
+XLA_FFI_DEFINE_HANDLER(kInitializeReplayed, Initialize<&Program::PrepareReplayed>,
+                       BindInitialize());
 XLA_FFI_DEFINE_HANDLER(kExecuteReplayed, Execute<&Program::RunReplayed>, BindExecute());
 
 constexpr XLA_FFI_TypeInfo kStateInfo = ffi::MakeTypeInfo<CallSite>();
 
 }  // namespace
 
-Handler GetHandler() {
-  return {kInstantiate, kInitialize, kExecute, kExecuteReplayed, &CallSite::id, &kStateInfo};
+Handler GetHandler(bool replayed) {
+  return {kInstantiate, replayed ? kInitializeReplayed : kInitialize,
+          replayed ? kExecuteReplayed : kExecute, &CallSite::id, &kStateInfo};
 }
 
 }  // namespace jax_cudnn_ops

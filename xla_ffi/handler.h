@@ -9,11 +9,11 @@ struct Handler {
   XLA_FFI_Handler* instantiate;
   XLA_FFI_Handler* initialize;
   XLA_FFI_Handler* execute;
-  XLA_FFI_Handler* execute_replayed;
   XLA_FFI_TypeId* state_id;
   const XLA_FFI_TypeInfo* state_info;
 };
 
-Handler GetHandler();
+// One that is `replayed` makes CUDA graphs of its own, and XLA does not capture it.
+Handler GetHandler(bool replayed);
 
 }  // namespace jax_cudnn_ops

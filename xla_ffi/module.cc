@@ -4,8 +4,10 @@
 
 #include <optional>
 
+#include "cudnn/errata.h"
 #include "cudnn/tuning.h"
 #include "handler.h"
+#include "nvrtc/compiler.h"
 #include "plan/program.h"
 
 namespace nb = nanobind;
@@ -14,17 +16,16 @@ namespace jax_cudnn_ops {
 namespace {
 
 nb::dict Stages(bool replayed) {
-  const Handler handler = GetHandler();
+  const Handler handler = GetHandler(replayed);
   nb::dict stages;
   stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(handler.instantiate));
   stages["initialize"] = nb::capsule(reinterpret_cast<void*>(handler.initialize));
-  stages["execute"] =
-      nb::capsule(reinterpret_cast<void*>(replayed ? handler.execute_replayed : handler.execute));
+  stages["execute"] = nb::capsule(reinterpret_cast<void*>(handler.execute));
   return stages;
 }
 
 nb::dict StateType() {
-  const Handler handler = GetHandler();
+  const Handler handler = GetHandler(/*replayed=*/false);
   nb::dict type;
   type["type_id"] = nb::capsule(handler.state_id);
   type["type_info"] = nb::capsule(handler.state_info);
@@ -35,6 +36,8 @@ std::optional<std::string> Refusal(const std::string& program, int device) {
   try {
     Program(program).Try(Device::Get(device));
     return std::nullopt;
+  } catch (const Unavailable&) {
+    throw;
   } catch (const Unsupported& refusal) {
     return refusal.what();
   }
@@ -53,12 +56,16 @@ size_t WorkspaceNeeded(const std::string& program, int device) {
 }  // namespace
 
 NB_MODULE(_xla_ffi, module) {
+  nb::exception<Unavailable>(module, "Unavailable", PyExc_RuntimeError);
   module.def("stages", Stages, nb::arg("replayed"));
   module.def("state_type", StateType);
   module.def("refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
   module.def("workspace_needed", WorkspaceNeeded, nb::call_guard<nb::gil_scoped_release>());
   module.def("set_tuning_folder", SetTuningFolder);
   module.def("plans_built", PlansBuilt);
+  module.def("plans_timed", PlansTimed);
+  module.def("kernels_compiled", KernelsCompiled);
+  module.def("is_faulty_convolution_engine", IsFaultyConvolutionEngine);
   module.def("plans_alive", PlansAlive);
   module.def("keep_latest_plans", KeepLatestPlans);
   module.def("replays", Replays);

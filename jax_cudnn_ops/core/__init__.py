@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from jax_cudnn_ops.core.arguments import Shape
 from jax_cudnn_ops.core.backend import XLA, Backend, Context, choose, walk
+from jax_cudnn_ops.core.batch_axes import BatchAxes
 from jax_cudnn_ops.core.batch_op import BatchOp
 from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, accumulator
 from jax_cudnn_ops.core.errors import UnsupportedError

@@ -73,13 +73,14 @@ class Log:
 active_log = jax.make_user_context(None)
 
 
-def explain(f: Callable[..., Any], *args: Any) -> Explanation:
-    """Says which implementation each op in `f(*args)` takes on a GPU, without running it.
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says which implementation each op in a call of `f` takes on a GPU, without running it.
 
     Args:
         f: any function that JAX can trace. Given a gradient, it answers for both passes. A jitted
             function inside it is listed once for each set of shapes that it is called with.
         *args: its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+        **kwargs: its keywords.
 
     Returns:
         A printable sequence. Each entry has `.op`, `.shapes`, `.implementation` and `.reason`.
@@ -89,13 +90,15 @@ def explain(f: Callable[..., Any], *args: Any) -> Explanation:
         >>> entry.op, entry.shapes, entry.implementation
         ('band_mean', ((2, 4, 4, 8),), 'cudnn')
     """
-    leaves, structure = jax.tree.flatten(args)
+    leaves, structure = jax.tree.flatten((args, kwargs))
     array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
     def call(traced: dict[int, jax.Array]) -> list[jax.Array]:
-        given = jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)])
-        return [y for y in jax.tree.leaves(f(*given)) if isinstance(y, jax.core.Tracer)]
+        given, named = jax.tree.unflatten(
+            structure, [traced.get(i, x) for i, x in enumerate(leaves)]
+        )
+        return [y for y in jax.tree.leaves(f(*given, **named)) if isinstance(y, jax.core.Tracer)]
 
     records = trace_with_records(call, arrays)
     # JAX and Flax may trace a loop's body twice, and drop the first trace.

@@ -12,7 +12,7 @@ from jax.extend.backend import register_backend_cache
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_cudnn_ops.core import explanation, sharding
+from jax_cudnn_ops.core import explanation, settings, sharding
 from jax_cudnn_ops.core.backend import Backend, Context, require_static, walk
 from jax_cudnn_ops.core.dtypes import FLOATS
 from jax_cudnn_ops.core.errors import UnsupportedError
@@ -117,12 +117,8 @@ class Op:
                 require_plans(program)
             return None if results is None else (backend.name, program)
 
-        return next(walk(context, backends, attempt))
-
-    def require(self, *operands: Any, context: Context, **params: Any) -> None:
-        """Raises `UnsupportedError` if this call's lowering would take the reference."""
-        leaves, tree = jax.tree.flatten(operands)
-        self._select(leaves, self.backends, context, Trees(tree, None), **params)
+        with settings.ambient(context.options):  # They say which GPU the program is for.
+            return next(walk(context, backends, attempt))
 
     def _report(self, eqn: JaxprEqn, devices: int) -> None:
         if record := eqn.params["context"].record:
@@ -144,7 +140,8 @@ class Op:
         if explicit := sharding.explicit_sharding(ctx.avals_out[0]):
             axes, shardings = explicit.mesh.explicit_axes, [a.sharding for a in ctx.avals_out]
             run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
-        return mlir.lower_fun(run)(ctx, *operands)
+        with settings.ambient(context.options):
+            return mlir.lower_fun(run)(ctx, *operands)
 
     def lower_reference(
         self, ctx: Any, *operands: Any, context: Context, trees: Trees, **params: Any

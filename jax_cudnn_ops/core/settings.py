@@ -20,6 +20,7 @@ class Options:
     implementation: str = "auto"
     deterministic: bool = False
     workspace_limit: int = 2**28
+    compute_capability: tuple[int, int] | None = None
 
 
 ambient = jax.make_user_context(Options())
@@ -29,12 +30,24 @@ def check_implementation(op: str, implementation: Any) -> str:
     return arguments.choice(op, "implementation", implementation, get_args(Implementation))
 
 
+def _check_capability(value: Any) -> tuple[int, ...]:
+    is_pair = arguments.is_sequence(value) and len(value) == 2
+    pair = [arguments.integer("options", "compute_capability", n) for n in value] if is_pair else []
+    if not (is_pair and 5 <= pair[0] < 50 and 0 <= pair[1] <= 9):
+        raise ValueError(
+            f"options: compute_capability must be (major, minor), from (5, 0) on, got {value!r}. "
+            "Pass (8, 0) for an A100."
+        )
+    return tuple(pair)
+
+
 @contextlib.contextmanager
 def options(
     *,
     implementation: Implementation | None = None,
     deterministic: bool | None = None,
     workspace_limit: int | None = None,
+    compute_capability: tuple[int, int] | None = None,
 ) -> Iterator[None]:
     """Sets options for the ops traced in a `with` block.
 
@@ -44,6 +57,8 @@ def options(
         implementation: for ops called without one. At first `"auto"`.
         deterministic: whether kernels must give the same bits in every process. At first `False`.
         workspace_limit: the most optional workspace for one call, in bytes. At first `2**28`.
+        compute_capability: such as `(8, 0)`. Programs then suit that GPU and all later ones,
+            whatever is attached. At first they are for the attached GPU.
 
     Examples:
         >>> with jco.options(implementation="xla"):
@@ -63,5 +78,7 @@ def options(
         changes["workspace_limit"] = arguments.integer(
             "options", "workspace_limit", workspace_limit, minimum=0
         )
+    if compute_capability is not None:
+        changes["compute_capability"] = _check_capability(compute_capability)
     with ambient(dataclasses.replace(ambient.value, **changes)):
         yield

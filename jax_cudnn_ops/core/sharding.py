@@ -55,6 +55,12 @@ def vary_together(operands: Any) -> Any:
     return jax.tree.map(cast, operands) if union else operands
 
 
+def devices(axis_context: Any) -> int:
+    """The number of devices that run the code being lowered."""
+    is_mapped = isinstance(axis_context, mlir.SPMDAxisContext)
+    return axis_context.mesh.size if is_mapped else axis_context.num_devices
+
+
 def partitions(axis_context: Any) -> int:
     """The number of devices among which XLA may divide the code being lowered."""
     if isinstance(axis_context, mlir.SPMDAxisContext):

@@ -6,12 +6,14 @@ With `J` for the Jacobian at the operands, it has three primitives:
     tangent   t -> J t,    from the reference, as all higher derivatives are
     backward  g -> J.T g,  the transpose of `tangent`, so that `grad` runs only kernels
 
-Residuals are opaque. So `vmap` and sharding never touch their axes, and add leading ones instead:
-a primitive is mapped over its first `groups` axes.
+`vmap` never touches the residuals' axes, and adds leading ones instead: a primitive is mapped over
+its first `groups` axes. So does the division of the batch among devices, which waits for the
+lowering, since only then is their number sure to be known.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir, partial_eval
 
 from jax_cudnn_ops.core.backend import Backend, Context
+from jax_cudnn_ops.core.batch_axes import BatchAxes, join, map_axes, split
 from jax_cudnn_ops.core.primitive import Op, Rule, Trees, is_linear, moving_leaves, restricted
 
 
@@ -45,8 +48,9 @@ class CustomVjp:
         forward: `(context, *operands, training, **params)` gives the results and the residuals.
         backward: `(context, saved, cotangents, **params)` gives a gradient for each operand. One
             that is not wanted may be None.
-        residuals: `(operands, results, **params)` gives what stands for them beside the
-            reference's results, in their types.
+        residuals: `(operands, results, **params)` gives them in `jax.numpy`. A pullback that was
+            made on another platform hands those to `backward`.
+        residual_axis: their batch axis.
         takes_addend: `(*operands)` says whether `backward` would add `Saved.addend` to the first
             cotangent, which saves a pass over memory.
     """
@@ -57,12 +61,13 @@ class CustomVjp:
     forward: Rule
     backward: Rule
     residuals: Rule = lambda *_, **__: None
+    residual_axis: int = 0
     takes_addend: Rule | None = None
 
     def __post_init__(self) -> None:
-        self._forward = self._define("forward", self._forward_reference, self._run_forward)
+        self._forward = self._define("forward", self._forward_reference, self._forward_by_shards)
         self._tangent = self._define("tangent", self._tangent_reference)
-        passes, lowering = (self._pullback, self._run_backward), None
+        passes, lowering = (self._pullback, self._backward_by_shards), None
         if self.takes_addend:
             of_terms = self._define("backward_of_terms", *passes)
             lowering = functools.partial(_lower_with_addend, of_terms, self.takes_addend)
@@ -76,14 +81,23 @@ class CustomVjp:
         return self._forward(*operands, context=context, groups=0, training=False, **params)[0]
 
     def _define(self, name: str, reference: Rule, *runs: Rule, lowering: Any = None) -> Op:
-        backends = [Backend(self.backend, over_groups(run, static=1)) for run in runs]
-        op = Op(f"{self.backend}_{self.op}_{name}", over_groups(reference), backends, lowering)
+        op = Op(
+            f"{self.backend}_{self.op}_{name}",
+            lambda *operands, axes, **params: over_groups(reference)(*operands, **params),
+            [Backend(self.backend, run) for run in runs],
+            lowering,
+        )
         op.def_batch(lambda *operands, groups, **params: op(*operands, groups=groups + 1, **params))
         return op
 
     def _forward_reference(self, *operands: Any, training: bool, **params: Any) -> Any:
         results = self.reference(*operands, **params)
         return results, self.residuals(operands, results, **params) if training else None
+
+    def _forward_by_shards(self, context: Context, *operands: Any, **params: Any) -> Any:
+        axes = params.pop("axes")
+        axes = axes._replace(results=(axes.results, self.residual_axis))
+        return _by_shards(self._run_forward, context, operands, axes, **params)
 
     def _run_forward(self, context: Context, *operands: Any, training: bool, **params: Any) -> Any:
         results, residuals = self.forward(context, *operands, training=training, **params)
@@ -106,14 +120,20 @@ class CustomVjp:
         first = first if saved.addend is None else first + saved.addend
         return jax.vjp(f, *point)[1](jax.tree.unflatten(tree, [first, *rest]))
 
+    def _backward_by_shards(
+        self, context: Context, saved: Saved, cotangents: Any, *, axes: BatchAxes, **params: Any
+    ) -> Any:
+        tree: Any = jax.tree.structure(saved.operands)
+        of_leaves = tree.flatten_up_to(map_axes(lambda _, a: a, axes.operands, saved.operands))
+        axes = axes._replace(
+            operands=(Saved(axes.operands, axes.results, self.residual_axis), axes.results),
+            results=tuple(itertools.compress(of_leaves, params["moving"])),
+        )
+        return _by_shards(self._run_backward, context, (saved, cotangents), axes, **params)
+
     def _run_backward(
         self, context: Context, saved: Saved, cotangents: Any, *, moving: Any, **params: Any
     ) -> Any:
-        if saved.residuals is not None and not context.is_required:
-            # A forward pass that fell back has left no residuals to read.
-            self._forward.require(
-                *saved.operands, context=context, groups=0, training=True, **params
-            )
         tree: Any = jax.tree.structure(saved.operands)
         saved = saved._replace(wanted=tree.unflatten(moving))
         gradients = tree.flatten_up_to(tuple(self.backward(context, saved, cotangents, **params)))
@@ -130,6 +150,21 @@ def over_groups(f: Rule, static: int = 0) -> Rule:
         return g(*args[static:])
 
     return mapped
+
+
+def _by_shards(
+    run: Rule, context: Context, operands: Any, axes: BatchAxes, *, groups: int, **params: Any
+) -> Any:
+    """Calls `run` with one more group axis, for the shards that the batch may have."""
+    f = functools.partial(over_groups(run, static=1), context, **params)
+    # While it is being traced, a call has not yet met the `vmap`s that `depth` counts.
+    shape, at = jax.tree.leaves(operands)[0].shape, max(0, groups - axes.depth)
+    shards = 1 if axes.first is None else context.shards(shape[groups + axes.first])
+    if shards == 1:
+        return f(*operands, groups=groups)
+    parts = map_axes(lambda x, axis: split(x, axis, groups, shards, at), axes.operands, operands)
+    results = f(*parts, groups=groups + 1)
+    return map_axes(lambda y, axis: join(y, axis, groups, at), axes.results, results)
 
 
 def _transpose_into(other: Op, cotangents: Any, operands: Any, **params: Any) -> Any:

@@ -16,8 +16,8 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 
-from jax_cudnn_ops.core import Options, UnsupportedError, primitive
-from jax_cudnn_ops.runtime import library, program
+from jax_cudnn_ops.core import Options, UnsupportedError, primitive, sharding
+from jax_cudnn_ops.runtime import device, library, program
 from jax_cudnn_ops.runtime.program import Step, View
 
 ALIGNMENT = 256
@@ -87,8 +87,12 @@ def encode(steps: Sequence[Step], avals: Sequence[Any], workspace: Any) -> tuple
 
 
 def _require_a_plan(eqn: JaxprEqn) -> None:
+    steps, gpu = eqn.params["steps"], device.target()
+    uses_cudnn = library.target(step.routine for step in steps) != library.KERNEL_TARGET
+    if uses_cudnn and not gpu.is_attached and (gpu.compute_capability or 8) < 8:
+        raise UnsupportedError("below compute capability 8.0, only the GPU can say what cuDNN runs")
     avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    text, _ = encode(eqn.params["steps"], avals, eqn.params["workspace"])
+    text, _ = encode(steps, avals, eqn.params["workspace"])
     if refusal := library.refusal(text):
         raise UnsupportedError(f"there is no plan for this case ({refusal.strip()})")
 
@@ -128,6 +132,8 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> str:
 
 def lower(ctx: Any, *operands: Any, steps: Any, results: Any, workspace: Any, aliases: Any) -> Any:
     text, size = encode(steps, [*ctx.avals_in, *ctx.avals_out], workspace)
+    if sharding.devices(ctx.module_context.axis_context) > 1:
+        library.plan_on_peers(text)
     # The workspace is a last result, so that XLA's allocator owns it.
     groups = ctx.avals_in[0].shape[0]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, ShapedArray((groups, size), np.uint8)])

@@ -5,14 +5,20 @@ import functools
 
 import jax
 
+from jax_cudnn_ops.core import settings
+
+PORTABLE_CLUSTER = 8
+"""The blocks in a cluster that every GPU from compute capability 9.0 takes."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """With no GPU attached, the sizes are an H100's and the compute capability is unknown."""
+    """One that is not attached has an H100's sizes, and stands for all later GPUs too."""
 
     ordinal: int | None = None
     compute_capability: float | None = None
     multiprocessors: int = 132
+    peers: tuple[int, ...] = ()  # The ordinals of the process's other GPUs.
 
     @property
     def is_attached(self) -> bool:
@@ -31,13 +37,25 @@ class Device:
     @property
     def largest_cluster(self) -> int:
         """In blocks."""
-        return 16 if (self.compute_capability or 9) >= 9 else 1
+        if self.compute_capability is None:
+            return 16
+        if self.compute_capability < 9:
+            return 1
+        return 16 if self.is_attached else PORTABLE_CLUSTER
+
+
+def target() -> Device:
+    """The GPU that the options name, or else the attached one."""
+    if capability := settings.ambient.value.compute_capability:
+        return Device(compute_capability=float("{}.{}".format(*capability)))
+    return attached()
 
 
 @functools.cache
-def target() -> Device:
+def attached() -> Device:
     try:
-        gpu = jax.local_devices(backend="cuda")[0]
+        gpu, *others = jax.local_devices(backend="cuda")
     except RuntimeError:
         return Device()
-    return Device(gpu.local_hardware_id, float(gpu.compute_capability), gpu.core_count)
+    peers = tuple(other.local_hardware_id for other in others)
+    return Device(gpu.local_hardware_id, float(gpu.compute_capability), gpu.core_count, peers)

@@ -125,7 +125,8 @@ inline float RoundToTf32(float x) {
   return __uint_as_float(bits);
 }
 
-// The rest needs thread block clusters, and so compute capability 9.0.
+// The rest needs them.
+constexpr bool kHasClusters = __CUDA_ARCH__ >= 900;
 
 inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

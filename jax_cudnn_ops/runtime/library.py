@@ -1,8 +1,11 @@
 """The compiled module: its registration with XLA, and questions to cuDNN."""
 
+import functools
 import importlib
 import os
+import warnings
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -28,7 +31,7 @@ def module() -> ModuleType:
         return importlib.import_module("jax_cudnn_ops._xla_ffi")
     except ImportError as error:
         raise ImportError(
-            f"jax_cudnn_ops: the compiled module did not load ({error}). On Linux, run "
+            f"the compiled module of jax_cudnn_ops did not load ({error}). On Linux, run "
             "`pip install .` in the project's folder. If Python was started in that folder, it "
             "imports the sources instead: start it elsewhere, or run `pip install -e .`."
         ) from error
@@ -55,14 +58,43 @@ def refusal(program: str) -> str | None:
     """
     if not (gpu := device.target()).is_attached:
         return None
+    try:
+        compiled = module()
+    except ImportError as error:
+        return _warn_once(str(error))
     _follow_the_compilation_cache()
-    return module().refusal(program, gpu.ordinal)
+    try:
+        return compiled.refusal(program, gpu.ordinal)
+    except compiled.Unavailable as error:
+        return _warn_once(str(error))
 
 
 def workspace_needed(program: str) -> int:
     """If cuDNN needs more workspace on the attached GPU than `program` has, how much. Else 0."""
-    gpu = device.target()
-    return module().workspace_needed(program, gpu.ordinal) if gpu.is_attached else 0
+    if not (gpu := device.target()).is_attached:
+        return 0
+    try:
+        return module().workspace_needed(program, gpu.ordinal)
+    except ImportError:
+        return 0  # `refusal` reports it.
+
+
+def plan_on_peers(program: str) -> None:
+    """Builds the other GPUs' plans now, side by side, as the first GPU chose them.
+
+    Left to the first execution, that would keep the first GPU waiting until XLA aborts.
+    """
+    if peers := device.target().peers:
+        with ThreadPoolExecutor(len(peers)) as pool:
+            list(pool.map(functools.partial(module().refusal, program), peers))
+
+
+@functools.cache
+def _warn_once(cause: str) -> str:
+    warnings.warn(
+        f'jax_cudnn_ops: "auto" takes slower ways, as {cause}', RuntimeWarning, stacklevel=1
+    )
+    return cause
 
 
 def _follow_the_compilation_cache() -> None:
@@ -76,7 +108,7 @@ def _follow_the_compilation_cache() -> None:
 try:
     module()
 except ImportError:
-    pass  # The reference needs no module. On a GPU, `refusal` raises before anything runs.
+    pass  # The reference needs no module. On a GPU, `refusal` warns.
 else:
     register("CUDA")
     _follow_the_compilation_cache()  # An exported program asks for no refusal.

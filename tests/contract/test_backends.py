@@ -92,13 +92,16 @@ def test_inference_needs_only_the_forward_pass(name, dtype, successor, refuse):
 
 
 @pytest.mark.parametrize("name", ["lstm-ragged", "max_pool", "group_norm"])
-def test_a_gradient_never_reads_the_references_residuals(name, refuse):
+def test_a_forward_pass_that_is_refused_late_leaves_residuals(name, refuse, emulated):
     """The GPU may refuse while lowering what it took while tracing."""
-    step, *arguments = training_step(BY_NAME[name], "float32")
-    traced = jax.jit(step).trace(*arguments)
-    assert "native_" in str(traced.jaxpr)
+    row = BY_NAME[name]
+    step, inputs, cotangent = training_step(row, "float32")
+    traced = jax.jit(step).trace(inputs, cotangent)
     refuse(r'"entry":"\w+_forward"')
-    assert not targets(traced.lower(lowering_platforms=("cuda",)).as_text())
+    (launch,) = launches(traced.lower(lowering_platforms=("cuda",)).as_text())
+    assert launch["name"].endswith("_backward")
+    found = traced.lower().compile()(inputs, cotangent)[1]
+    assert_close(found, row.gradients(inputs, cotangent), row.slack * TOLERANCES["float32"])
 
 
 def test_a_refused_stem_is_a_plain_convolution(refuse, emulated):
@@ -225,19 +228,6 @@ def test_an_eager_gradient_asks_the_gpu_once(attach):
     asked.clear()
     gradient(normal((4, 8)))
     assert not asked
-
-
-@pytest.mark.cpu
-def test_a_gradient_on_the_cpu_needs_no_cudnn(attach):
-    def missing(program):
-        raise RuntimeError("cuDNN 9 was not found")
-
-    attach(missing)
-    row = BY_NAME["layer_norm"]
-    step, inputs, cotangent = training_step(row, "float32")
-    assert_close(jax.jit(step)(inputs, cotangent)[1], row.gradients(inputs, cotangent), 1e-4)
-    with pytest.raises(RuntimeError, match="not found"):
-        lower_for_cuda(step, inputs, cotangent)
 
 
 def test_each_reason_is_logged(caplog):

@@ -79,8 +79,9 @@ def test_traced_scalars_on_an_explicit_mesh():
     assert_close(actual, expected)
 
 
-def test_unplaced_inputs():
-    row = BY_NAME["band_bias"]
+@pytest.mark.parametrize("row", TRANSFORMED, ids=str)
+def test_unplaced_inputs(row, backend):
+    """The mesh then shows only when the program is lowered."""
     check_sharded(row, row.call, make_mesh(AxisType.Auto), placed=False)
 
 

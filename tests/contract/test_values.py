@@ -45,7 +45,6 @@ def test_value_and_gradient_on_our_kernels(row, dtype, backend):
 def test_in_groups(row, backend, monkeypatch):
     """One device may hold several groups, and the handler then loops."""
     monkeypatch.setattr(sharding, "partitions", lambda axis_context: 2)
-    monkeypatch.setattr(sharding, "devices_in_sight", lambda operands: 2)
     check_row(row, "bfloat16")
 
 

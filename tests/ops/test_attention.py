@@ -1,6 +1,7 @@
 """Attention against `jax.nn` and Flax, in float32, and under each transformation."""
 
 import itertools
+import json
 import re
 from functools import partial
 
@@ -17,6 +18,7 @@ from support.harness import (
     assert_close,
     lower_for_cuda,
     normal,
+    programs,
     skip_auto,
     steps,
     targets,
@@ -36,9 +38,23 @@ def problem(dtype="bfloat16", batch=B, queries=T, keys=S, shared=N, size=H, bias
     return [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
 
 
-def oracle(*inputs, **options):
+def oracle(q, k, v, bias=None, mask=True, *, scale=None, **options):
+    """`jax.nn`'s, except that a query that sees no key averages only those that it reaches."""
+    q, k, v = (x.astype("f") for x in (q, k, v))
+    attention = partial(jax.nn.dot_product_attention, scale=scale)
+    # With equal logits and one-hot values, the result shows the weights.
+    identity = jnp.broadcast_to(jnp.eye(k.shape[-3])[:, None], (*k.shape[:-1], k.shape[-3]))
+    zeros = jnp.zeros((*q.shape[:-1], k.shape[-3]))
+    weights, residual = jax.nn.dot_product_attention(
+        zeros, identity, identity, return_residual=True, **options
+    )
+    reached = ((weights > 0) & (residual > -1e30)[..., None]).swapaxes(-2, -3)
+    sees_any = (reached & mask).any(-1, keepdims=True)
+    bias = jnp.where(sees_any, 0.0 if bias is None else bias.astype("f"), 0)
+    q = jnp.where(sees_any.swapaxes(-2, -3), q, 0)
     with jax.default_matmul_precision("highest"):
-        return jax.nn.dot_product_attention(*(x.astype("f") for x in inputs), **options)
+        y = attention(q, k, v, bias, reached & (mask | ~sees_any))
+    return jnp.where(reached.any(-1, keepdims=True).swapaxes(-2, -3), y, 0)
 
 
 def compare(f, expected, inputs):
@@ -153,11 +169,27 @@ def test_odd_sizes(sizes, options, implementation):
     check(problem(**sizes), **options)
 
 
-def test_one_query_and_one_key(emulated):
-    inputs = problem(queries=1, keys=1)
-    check(inputs)
-    with jco.options(implementation="cudnn"), pytest.raises(jco.UnsupportedError, match="one key"):
-        value_and_pullback(attend, inputs, inputs[0])
+def test_one_query_and_one_key(cudnn):
+    check(problem(queries=1, keys=1))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("capability", "queries"), [(9.0, 1), (10.0, 2), (12.0, 2)])
+def test_cudnn_gets_one_query_only_where_it_is_right(capability, queries, attach):
+    attach(compute_capability=capability)
+    (program,) = programs(lower_for_cuda(attend, *problem(queries=1)))
+    assert json.loads(program)["steps"][0]["plan"]["tensors"][0]["dims"] == [B, N, queries, H]
+
+
+@skip_auto
+@pytest.mark.parametrize(("queries", "keys"), [(64, 64), (64, 192), (1, 128), (1, 256), (5, 100)])
+def test_very_low_logits_have_gradients(queries, keys, implementation):
+    q, k, v = problem(batch=2, queries=queries, keys=keys, size=64)
+    inputs = [np.full_like(q, 4), (k / 8 - 4).astype(k.dtype), v]
+    found, right = (value_and_pullback(f, inputs, q)[1] for f in (attend, oracle))
+    assert all(np.isfinite(np.float32(d)).all() for d in found)
+    # The query's gradient is a difference of terms that 16 bits cannot resolve.
+    assert_close(found[1:], right[1:], 0.1)
 
 
 @pytest.mark.gpu
@@ -322,13 +354,14 @@ def test_vmap_with_any_mix(in_axes, cudnn):
 def test_vmap_of_unbatched_calls_is_one_batch(cudnn):
     f = jax.vmap(lambda q, k, v, mask: attend(q, k, v, mask=mask))
     text = lower_for_cuda(f, *problem(), mask(B, T, S))
-    assert (steps(text), "num_batch_dims" in text) == (["attention"], False)
+    assert (steps(text), "num_batch_dims" in text) == (["attention", "kernel"], False)
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("how", ["auto", "unplaced", "explicit", "shard_map"])
 def test_sharded_batch(how, cudnn):
-    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto if how == "auto" else AxisType.Explicit,))
+    kind = AxisType.Auto if how in ("auto", "unplaced") else AxisType.Explicit
+    mesh = jax.make_mesh((4,), ("data",), (kind,))
     specs = (*[P("data")] * 3, P(), P("data"))
     *inputs, ends = given = (*problem(bias=(1, N, T, S)), lengths(10, 3, 7, 1))
 
@@ -340,20 +373,23 @@ def test_sharded_batch(how, cudnn):
         if how == "shard_map"
         else f
     )
-    step = jax.jit(lambda *x: value_and_pullback(lambda *y: g(*y, x[4]), x[:4], x[0]))
-    placed = jax.device_put(given, tuple(NamedSharding(mesh, spec) for spec in specs))
+    shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+    step = jax.jit(
+        lambda *x: value_and_pullback(lambda *y: g(*y, x[4]), x[:4], x[0]), in_shardings=shardings
+    )
+    placed = given if how == "unplaced" else jax.device_put(given, shardings)
     expected = value_and_pullback(lambda *x: f(*x, ends, op=oracle), inputs, inputs[0])
     assert_close(step(*placed), expected, 0.1)
     with emulator.mode("compile"):
         text = step.lower(*placed).compile().as_text()
-    assert (len(targets(text)), "all-gather" in text, "all-reduce" in text) == (2, False, True)
+    assert (len(targets(text)), "all-gather" in text, "all-reduce" in text) == (3, False, True)
 
 
 def test_export():
     inputs, f = problem(), jax.jit(partial(attend, is_causal=True))
     export = partial(jax.export.export, f, disabled_checks=jco.EXPORT_CHECKS)
     exported = export(platforms=["cpu", "cuda"])(*inputs)
-    assert steps(exported.mlir_module()) == ["attention"]
+    assert steps(exported.mlir_module()) == ["attention", "kernel"]
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 4, h"), "bfloat16")
     for call in (
         exported.call,
@@ -369,7 +405,7 @@ def test_memory_under_grad_is_linear(name):
         x = jax.ShapeDtypeStruct((B, positions, N, 64), "bfloat16")
         options = OPTIONS[name] | ({"mask": mask(B, 1, 1, positions)} if "mask" in name else {})
         text = lower_for_cuda(partial(value_and_pullback, partial(attend, **options)), [x] * 3, x)
-        assert steps(text) == ["attention", "attention_backward"]
+        assert steps(text) == ["attention", *["kernel"] * bool(options), "attention_backward"]
         return max(
             np.prod(np.int64(dims.split("x"))) for dims in re.findall(r"<([\dx]+)x[a-z]", text)
         )
@@ -413,14 +449,16 @@ def heads(weights):
     [
         (lambda: attend(Q[0, 0], K, K), ValueError, "query must have shape"),
         (lambda: attend(Q, K[:2], K[:2]), ValueError, r"key must have shape \(4, positions"),
-        (lambda: attend(Q, K, K[..., :8]), ValueError, "value must have the shape of key"),
+        (lambda: attend(Q, K, K[:, :8]), ValueError, "value must have the shape of key"),
         (lambda: attend(Q, K[:, :, :3], K[:, :, :3]), ValueError, "must divide the 4"),
         (lambda: attend(Q, K, 1j * K), TypeError, "value must be real"),
         (lambda: attend(Q, K, K, np.ones((S, T))), ValueError, "bias must broadcast"),
-        (lambda: attend(Q, K, K, mask=np.ones((T, S))), TypeError, "mask must hold booleans"),
+        (lambda: attend(Q, K, K, mask=-np.ones((T, S))), ValueError, "additive mask as bias"),
+        (lambda: attend(Q, K, K, dropout_rate=0.5), ValueError, "must come with dropout_rng"),
+        (lambda: attend(Q, K, K, dtype=int), TypeError, "dtype must be a float type"),
         (lambda: attend(Q, K, K, mask=mask(1, B, N, T, S)), ValueError, "mask must broadcast"),
         (lambda: attend(Q, K, K, query_seq_lengths=[1, 2]), ValueError, r"have shape \(4,\)"),
-        (lambda: attend(Q, K, K, key_value_seq_lengths=np.ones(B)), TypeError, "hold integers"),
+        (lambda: attend(Q, K, K, key_value_seq_lengths=1j * np.ones(B)), TypeError, "lengths must"),
         (lambda: attend(Q, K, K, local_window_size=(1, 2, 3)), ValueError, "left, right"),
         (lambda: attend(Q, K, K, local_window_size=1.5), TypeError, "static integer"),
         (lambda: attend(Q, K, K, scale=[1, 2]), TypeError, "scale must be"),

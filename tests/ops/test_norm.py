@@ -27,7 +27,7 @@ from support.harness import (
 from support.rows.norm import ROWS
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import Context, Options
+from jax_cudnn_ops.core import BatchAxes, Context, Options
 from jax_cudnn_ops.ops.common.activations import KINDS as ACTIVATIONS
 from jax_cudnn_ops.ops.norm import cudnn as cudnn_norms
 from jax_cudnn_ops.ops.norm import native_batch, reference
@@ -54,6 +54,18 @@ def test_the_variance_is_stable(kind, implementation):
     """A one-pass variance would be noise here."""
     (f, axes), x = CENTRED[kind], 1000 + normal((8, 300, 64)) / 8
     assert_close(f(x), oracles.standardise(wide(x), axes), 5e-3)
+
+
+@pytest.mark.parametrize("kind", CENTRED)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("implementation", ["xla", "auto"], indirect=True)
+@pytest.mark.parametrize(
+    "shape", [(7, 33, 64), pytest.param((32, 3000, 768), marks=pytest.mark.gpu)]
+)
+def test_constant_data_gives_zero(kind, dtype, implementation, shape, emulated):
+    f, _ = CENTRED[kind]
+    for value in (1000.1, 1004.7, -999.3):
+        assert np.abs(wide(jax.jit(f)(np.full(shape, value, dtype)))).max() < 1e-6
 
 
 @skip_auto
@@ -205,7 +217,8 @@ def test_the_relus_mask_is_the_references(passes, routines, cudnn):
     norm = reference.Norm("batch", 1e-5, relu=True)
     operands = [normal((300, 24), "bfloat16"), *normal((2, 1, 24)), None]
     context = Context("batch_norm", Options(), (passes.backend,))
-    forward = partial(passes._forward, context=context, groups=0, training=True, norm=norm)
+    params = dict(context=context, axes=BatchAxes(None, None), groups=0, training=True, norm=norm)
+    forward = partial(passes._forward, **params)
     assert steps(lower_for_cuda(forward, *operands)) == routines
     results, mask = jax.jit(forward)(*operands)
     np.testing.assert_array_equal(mask, reference.relu_mask(operands, results, norm=norm))

@@ -292,13 +292,13 @@ def test_gradient_of_a_gradient(cudnn):
 
 
 def test_dtypes_promote():
-    x, weights, h, _ = problem("gru", 2, 3, dtype="bfloat16")
+    x, weights, h, _ = problem("tanh", 2, 3, dtype="bfloat16")
     for arguments, dtype in [
         ((x, weights), "bfloat16"),
         ((x, weights, h.astype("f")), "float32"),
         ((x > 0, weights), "bfloat16"),
     ]:
-        assert {y.dtype.name for y in jax.eval_shape(jco.gru, *arguments)} == {dtype}
+        assert {y.dtype.name for y in jax.eval_shape(jco.rnn, *arguments)} == {dtype}
 
 
 def passes(f, *args):

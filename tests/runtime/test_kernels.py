@@ -88,6 +88,8 @@ def test_every_kernel_compiles(architecture, dtype, native):
         )
         stem = partial(jco.conv, strides=2), normal((1, 8, 8, 3), "e"), normal((7, 7, 3, 8), "e")
         texts.append(lower_for_cuda(*stem))
+        attention = partial(jco.dot_product_attention, key_value_seq_lengths=[2])
+        texts.append(training_step(attention, *normal((3, 1, 4, 2, 8), "e"), normal((4, 4))))
     found = [launch for text in texts for launch in launches(text)]
     files = pathlib.Path(jco.__file__).parent.rglob("*.cu")
     assert {launch["name"] for launch in found} == {file.stem for file in files}

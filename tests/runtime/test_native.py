@@ -43,7 +43,7 @@ def test_a_missing_or_old_cudnn_is_named(library, complaint, tmp_path):
         from jax_cudnn_ops import _xla_ffi
         try:
             _xla_ffi.cudnn_version()
-        except RuntimeError as error:
+        except _xla_ffi.Unavailable as error:
             print(error)
     """
     printed = run_python(code, tmp_path, LD_LIBRARY_PATH=str(tmp_path))
@@ -51,22 +51,21 @@ def test_a_missing_or_old_cudnn_is_named(library, complaint, tmp_path):
     assert "pip install --upgrade 'nvidia-cudnn-cu13" in printed
 
 
-def test_without_the_module_the_cpu_works_and_the_gpu_complains(tmp_path):
+def test_without_the_module_the_reference_runs(tmp_path):
     code = """
-        import sys
+        import sys, warnings
         sys.modules["jax_cudnn_ops._xla_ffi"] = None
         import jax, numpy as np, jax_cudnn_ops as jco
         from jax_cudnn_ops.runtime import device
-        cpu, x = jax.devices("cpu")[0], np.ones((1, 2, 8))
-        print(jco.item_mean(jax.device_put(x, cpu)))
-        device.target = lambda: device.Device(ordinal=0)
-        try:
-            jax.jit(jco.item_mean).trace(x).lower(lowering_platforms=("cuda",))
-        except ImportError as error:
-            print(error)
+        device.attached = lambda: device.Device(ordinal=0)
+        with warnings.catch_warnings(record=True) as caught:
+            traced = jax.jit(jco.item_mean).trace(np.ones((1, 2, 8)))
+            print("custom_call" in traced.lower(lowering_platforms=("cuda",)).as_text())
+        print(*(warning.message for warning in caught))
     """
     printed = run_python(code, tmp_path)
-    assert printed.startswith("[1.]\njax_cudnn_ops: the compiled module did not load")
+    assert printed.startswith("False\n")
+    assert "the compiled module of jax_cudnn_ops did not load" in printed
 
 
 def test_the_command_line_check(tmp_path):

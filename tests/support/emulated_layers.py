@@ -177,6 +177,8 @@ def _attention_backward(
         *optional[:bias_gradient],
     )
     weights = jnp.exp(logits - statistics)
+    if not options["has_lengths"] and (key.shape[2] % 128 or query.shape[2] == 1):
+        weights += 0 * jnp.exp(-statistics)  # The zeros that pad the last tile of keys.
     dweights, dv = _pullback(
         lambda w, v: w @ jnp.repeat(v, query.shape[1] // v.shape[1], 1), [weights, value], dy
     )

@@ -154,6 +154,14 @@ T __shfl_xor_sync(unsigned, T x, int distance) {
   return all[threadIdx.x % 32 ^ distance];
 }
 
+inline bool __any_sync(unsigned, bool predicate) {
+  bool all[32];
+  simulator::Gather(predicate, all);
+  return memchr(all, true, sizeof(all));
+}
+
+constexpr bool kHasClusters = true;
+
 // clang-format off
 template <typename T> T min(T a, T b) { return a < b ? a : b; }
 template <typename T> T max(T a, T b) { return a < b ? b : a; }

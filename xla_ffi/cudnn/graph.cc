@@ -2,6 +2,7 @@
 #include <chrono>
 #include <optional>
 
+#include "cudnn/errata.h"
 #include "cudnn/graph_nodes.h"
 #include "cudnn/trial.h"
 #include "cudnn/tuning.h"
@@ -14,8 +15,24 @@ namespace {
 // Timing stops after this long, and takes no more plans that need compiling after half of it.
 constexpr std::chrono::milliseconds kTuningTime(900);
 
+// Throws if a call has failed, as opposed to cuDNN having no plan.
+fe::error_t UnlessFailed(fe::error_t status) {
+  using Code = fe::error_code_t;
+  for (const Code failure : {Code::GRAPH_EXECUTION_FAILED, Code::CUDA_API_FAILED,
+                             Code::INVALID_CUDA_DEVICE, Code::HANDLE_ERROR}) {
+    if (status.get_code() == failure) throw std::runtime_error(status.get_message());
+  }
+  // cudnn-frontend has one code for all that cuDNN itself returns.
+  for (const char* failure : {"CUDNN_STATUS_EXECUTION_FAILED", "ALLOCATION_FAILED"}) {
+    if (status.get_message().find(failure) != std::string::npos) {
+      throw std::runtime_error(status.get_message());
+    }
+  }
+  return status;
+}
+
 void Expect(fe::error_t status) {
-  if (status.is_bad()) throw Unsupported(status.get_message());
+  if (UnlessFailed(status).is_bad()) throw Unsupported(status.get_message());
 }
 
 class GraphPlan : public Plan {
@@ -43,21 +60,37 @@ class GraphPlan : public Plan {
     for (const Json& note : List(request.parameters.at("exclude"))) {
       notes.push_back(ParseEnum<fe::NumericalNote_t>(note));
     }
-    std::vector<std::string> engines;
-    for (int64_t engine : Integers(request.parameters.value("avoid", Json::array()), 0, 9999)) {
-      engines.push_back("eng" + std::to_string(engine));
+    avoided_ = Integers(request.parameters.value("avoid", Json::array()), 0, 9999);
+    for (const Json& node : List(request.parameters.at("nodes"))) {
+      is_convolution_ |= node.at("op") == "convolution";
     }
     Expect(graph_.validate());
     Expect(graph_.build_operation_graph(request.handle));
     Expect(graph_.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
-    graph_.deselect_numeric_notes(notes).deselect_engines(engines);
+    graph_.deselect_numeric_notes(notes);
     graph_.deselect_workspace_greater_than(request.workspace_bytes);
+  }
+
+  // Not by `deselect_engines`, which would take "eng5" to mean "eng58" too.
+  bool IsBlocked(int64_t index) const {
+    if (!is_convolution_) return false;
+    int64_t engine;
+    std::unordered_map<fe::KnobType_t, int64_t> knobs;
+    Expect(graph_.get_engine_and_knobs_at_index(index, engine, knobs));
+    const size_t version = JCO_CUDNN_SYMBOL(cudnnGetVersion)();
+    return std::count(avoided_.begin(), avoided_.end(), engine) ||
+           IsFaultyConvolutionEngine(engine, ComputeCapability(), version);
+  }
+
+  fe::error_t Build(int64_t index) {
+    if (IsBlocked(index)) return {fe::error_code_t::GRAPH_NOT_SUPPORTED, "the engine is faulty"};
+    return UnlessFailed(graph_.build_plan_at_index(index));
   }
 
   void BuildFirst() {
     std::string reason = "there is no engine";
     for (chosen_ = 0; chosen_ < graph_.get_execution_plan_count(); ++chosen_) {
-      fe::error_t status = graph_.build_plan_at_index(chosen_);
+      fe::error_t status = Build(chosen_);
       if (status.is_good()) return;
       if (chosen_ == 0) reason = status.get_message();
     }
@@ -68,7 +101,7 @@ class GraphPlan : public Plan {
     const TuningRecord record(request);
     chosen_ = record.Read().value_or(-1);
     const bool is_known = 0 <= chosen_ && chosen_ < graph_.get_execution_plan_count();
-    if (is_known && graph_.build_plan_at_index(chosen_).is_good()) return;
+    if (is_known && Build(chosen_).is_good()) return;
     BuildFirst();
     if (Tune(request)) record.Write(chosen_);
   }
@@ -88,7 +121,7 @@ class GraphPlan : public Plan {
       if (spent > kTuningTime) break;
       if (spent > kTuningTime / 2 && NeedsCompiling(index)) continue;
       // The first launch loads the kernel.
-      if (graph_.build_plan_at_index(index).is_bad() || Execute(trial->launch(), index).is_bad()) {
+      if (Build(index).is_bad() || Execute(trial->launch(), index).is_bad()) {
         continue;
       }
       const auto enqueue = [&] { Expect(Execute(trial->launch(), index)); };
@@ -114,6 +147,8 @@ class GraphPlan : public Plan {
   }
 
   fe::graph::Graph graph_;
+  std::vector<int64_t> avoided_;
+  bool is_convolution_ = false;
   int64_t chosen_;
 };
 

@@ -23,9 +23,11 @@ Event Record(CUstream stream) {
 }  // namespace
 
 Trial::Memory::Memory(size_t bytes, CUstream stream) : words_(bytes / 4 + 1), stream_(stream) {
-  if (JCO_DRIVER_SYMBOL(cuMemAllocAsync)(&address_, 4 * words_, stream) != CUDA_SUCCESS) {
+  const CUresult status = JCO_DRIVER_SYMBOL(cuMemAllocAsync)(&address_, 4 * words_, stream);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY || status == CUDA_ERROR_NOT_SUPPORTED) {
     throw Unsupported("there is no free GPU memory in which to try the plan");
   }
+  Check(status, "cuMemAllocAsync");
 }
 
 Trial::Memory::~Memory() {

@@ -2,12 +2,15 @@
 
 #include <cstdio>
 #include <fstream>
+#include <unordered_map>
 
 namespace jax_cudnn_ops {
 namespace {
 
 std::mutex mutex;
 std::string tuning_folder;
+std::unordered_map<size_t, int64_t> choices;
+int64_t timed = 0;
 
 std::string GpuName() {
   CUdevice device;
@@ -25,19 +28,20 @@ void SetTuningFolder(std::string folder) {
 }
 
 TuningRecord::TuningRecord(const PlanRequest& request) {
-  const std::lock_guard lock(mutex);
-  if (tuning_folder.empty()) return;
   Json key = {GpuName(), JCO_CUDNN_SYMBOL(cudnnGetVersion)(),
               JCO_CUDNN_SYMBOL(cudnnGetCudartVersion)(), request.parameters,
               request.workspace_bytes};
   for (const View& view : request.tensors) {
     key.push_back({static_cast<int>(view.type.cudnn), view.dims, view.strides, view.alignment});
   }
-  path_ =
-      std::filesystem::path(tuning_folder) / std::to_string(std::hash<std::string>()(key.dump()));
+  key_ = std::hash<std::string>()(key.dump());
+  const std::lock_guard lock(mutex);
+  if (!tuning_folder.empty()) path_ = std::filesystem::path(tuning_folder) / std::to_string(key_);
 }
 
 std::optional<int64_t> TuningRecord::Read() const {
+  const std::lock_guard lock(mutex);
+  if (const auto known = choices.find(key_); known != choices.end()) return known->second;
   std::ifstream file(path_);
   int64_t candidate;
   // Without the newline, another process is still writing.
@@ -46,12 +50,20 @@ std::optional<int64_t> TuningRecord::Read() const {
 }
 
 void TuningRecord::Write(int64_t candidate) const {
+  const std::lock_guard lock(mutex);
+  choices[key_] = candidate;
+  ++timed;
   if (path_.empty()) return;
   std::error_code error;
   std::filesystem::create_directories(path_.parent_path(), error);
   if (error || !(std::ofstream(path_) << candidate << std::endl)) {
     std::fprintf(stderr, "jax_cudnn_ops: could not write %s\n", path_.c_str());
   }
+}
+
+int64_t PlansTimed() {
+  const std::lock_guard lock(mutex);
+  return timed;
 }
 
 }  // namespace jax_cudnn_ops

@@ -1,4 +1,5 @@
-// Which of a graph's candidate plans was the fastest, kept on disk for later processes.
+// Which of a graph's candidate plans was the fastest, kept for the other GPUs of its kind, and on
+// disk for later processes.
 #pragma once
 
 #include <filesystem>
@@ -8,7 +9,7 @@
 
 namespace jax_cudnn_ops {
 
-// With an empty one, nothing is kept.
+// With an empty one, nothing is kept on disk.
 void SetTuningFolder(std::string folder);
 
 // Every candidate is right, so a record that is lost or stale costs only time.
@@ -20,7 +21,10 @@ class TuningRecord {
   void Write(int64_t candidate) const;
 
  private:
+  size_t key_;
   std::filesystem::path path_;
 };
+
+int64_t PlansTimed();
 
 }  // namespace jax_cudnn_ops

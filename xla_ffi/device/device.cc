@@ -32,8 +32,17 @@ ContextScope::~ContextScope() {
   Warn(JCO_DRIVER_SYMBOL(cuCtxPopCurrent)(&popped), "cuCtxPopCurrent");
 }
 
-Handle::Handle(CUcontext context) {
-  const ContextScope scope(context);
+Handle::Lease Handle::Acquire() {
+  std::unique_lock lock(mutex_);
+  if (!handle_) Create();
+  return Lease(std::move(lock), handle_.get());
+}
+
+void Handle::Create() {
+  const ContextScope scope(context_);
+  if (ComputeCapability() < 75) {
+    throw Unavailable("cuDNN 9.19 and later need a GPU of compute capability 7.5 or more.");
+  }
   CUstream stream;
   JCO_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
   stream_.reset(stream);

@@ -28,14 +28,17 @@ class Handle {
 
    private:
     friend class Handle;
-    Lease(std::mutex& mutex, cudnnHandle_t handle) : lock_(mutex), handle_(handle) {}
+    Lease(std::unique_lock<std::mutex> lock, cudnnHandle_t handle)
+        : lock_(std::move(lock)), handle_(handle) {}
 
-    std::lock_guard<std::mutex> lock_;
+    std::unique_lock<std::mutex> lock_;
     cudnnHandle_t handle_;
   };
 
-  explicit Handle(CUcontext context);
-  Lease Acquire() { return Lease(mutex_, handle_.get()); }
+  explicit Handle(CUcontext context) : context_(context) {}
+  // The first call creates the handle, which CUDA forbids during stream capture. Until then, cuDNN
+  // need not be installed.
+  Lease Acquire();
   // A stream that only the holder of the lease uses.
   CUstream own_stream() const { return stream_.get(); }
 
@@ -45,6 +48,9 @@ class Handle {
     void operator()(CUstream stream) const;
   };
 
+  void Create();
+
+  const CUcontext context_;
   std::mutex mutex_;
   std::unique_ptr<CUstream_st, Deleter> stream_;
   std::unique_ptr<cudnnContext, Deleter> handle_;
@@ -52,7 +58,6 @@ class Handle {
 
 class Device {
  public:
-  // The first call for a GPU creates its handles, which CUDA forbids during stream capture.
   static Device& Get(int ordinal);
 
   const int ordinal;

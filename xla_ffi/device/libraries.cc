@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <vector>
 
 namespace jax_cudnn_ops {
 namespace {
@@ -26,14 +27,14 @@ std::string PathOf(void* symbol) {
 void* OpenCudnn() {
   void* library = Open("libcudnn.so.9");
   if (!library) {
-    throw std::runtime_error(std::string("cuDNN 9 was not found (") + dlerror() + "). " + kRemedy);
+    throw Unavailable(std::string("cuDNN 9 was not found (") + dlerror() + "). " + kRemedy);
   }
   const size_t version =
       reinterpret_cast<decltype(&cudnnGetVersion)>(FindSymbol(library, "cudnnGetVersion"))();
   if (version < kOldestCudnn) {
-    throw std::runtime_error("cuDNN " + std::to_string(version / 10000) + "." +
-                             std::to_string(version / 100 % 100) +
-                             " is too old: 9.19 or later is needed. " + kRemedy);
+    throw Unavailable("cuDNN " + std::to_string(version / 10000) + "." +
+                      std::to_string(version / 100 % 100) +
+                      " is too old: 9.19 or later is needed. " + kRemedy);
   }
   return library;
 }
@@ -46,12 +47,26 @@ void* OpenDriver() {
   return library;
 }
 
+// The major versions of CUDA whose NVRTC will do. cuDNN needs that of its own.
+std::vector<std::string> CudaVersions() {
+  try {
+    return {std::to_string(JCO_CUDNN_SYMBOL(cudnnGetCudartVersion)() / 1000)};
+  } catch (const Unavailable&) {
+    int driver;
+    JCO_DRIVER(cuDriverGetVersion, &driver);
+    return driver >= 13000 ? std::vector<std::string>{"13", "12"} : std::vector<std::string>{"12"};
+  }
+}
+
 void* OpenNvrtc() {
-  const std::string cuda = std::to_string(JCO_CUDNN_SYMBOL(cudnnGetCudartVersion)() / 1000);
-  void* library = Open(("libnvrtc.so." + cuda).c_str());
+  const std::vector<std::string> versions = CudaVersions();
+  void* library = nullptr;
+  for (const std::string& cuda : versions) {
+    if (!library) library = Open(("libnvrtc.so." + cuda).c_str());
+  }
   if (!library) {
-    throw std::runtime_error(std::string("NVRTC was not found (") + dlerror() +
-                             "). Run: pip install --upgrade 'jax[cuda" + cuda + "]'.");
+    throw Unavailable(std::string("NVRTC was not found (") + dlerror() +
+                      "). Run: pip install --upgrade 'jax[cuda" + versions[0] + "]'.");
   }
   // NVRTC 13.0 does not look for its second library in its own folder. If that is not there
   // either, compiling says so.

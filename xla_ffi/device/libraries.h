@@ -12,12 +12,17 @@
 
 namespace jax_cudnn_ops {
 
-// cuDNN has no way to run a valid request on this GPU.
+// There is no way to run a valid request on this GPU. A failed call is a plain `runtime_error`.
 class Unsupported : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// The cuDNN that JAX loaded. Throws, naming the remedy, if it is missing or too old.
+// A whole library is missing, too old, or not for this GPU.
+class Unavailable : public Unsupported {
+  using Unsupported::Unsupported;
+};
+
+// Those that JAX loaded. cuDNN and NVRTC throw `Unavailable`, naming the remedy.
 void* CudnnLibrary();
 void* DriverLibrary();
 void* NvrtcLibrary();

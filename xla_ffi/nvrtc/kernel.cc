@@ -1,42 +1,17 @@
-// A CUDA kernel of our own, compiled from source by the NVRTC that JAX ships.
+// The launch of a CUDA kernel of our own.
 #include <algorithm>
 
+#include "nvrtc/compiler.h"
 #include "plan/plan.h"
 
 namespace jax_cudnn_ops {
 namespace {
-
-struct SourceDeleter {
-  void operator()(nvrtcProgram source) const {
-    Warn(JCO_NVRTC_SYMBOL(nvrtcDestroyProgram)(&source), "nvrtcDestroyProgram");
-  }
-};
 
 struct ModuleDeleter {
   void operator()(CUmodule module) const {
     Warn(JCO_DRIVER_SYMBOL(cuModuleUnload)(module), "cuModuleUnload");
   }
 };
-
-std::string Compile(const std::string& name, const std::string& text) {
-  nvrtcProgram program;
-  JCO_NVRTC(nvrtcCreateProgram, &program, text.c_str(), name.c_str(), 0, nullptr, nullptr);
-  const std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, SourceDeleter> owner(program);
-  const std::string target = "--gpu-architecture=sm_" + std::to_string(ComputeCapability());
-  const char* const options[] = {target.c_str(), "--device-as-default-execution-space"};
-  size_t size;
-  if (JCO_NVRTC_SYMBOL(nvrtcCompileProgram)(program, std::size(options), options) !=
-      NVRTC_SUCCESS) {
-    JCO_NVRTC(nvrtcGetProgramLogSize, program, &size);
-    std::string log(size, '\0');
-    JCO_NVRTC(nvrtcGetProgramLog, program, log.data());
-    throw Unsupported(std::string("NVRTC did not compile the kernel: ") + log.c_str());
-  }
-  JCO_NVRTC(nvrtcGetCUBINSize, program, &size);
-  std::string binary(size, '\0');
-  JCO_NVRTC(nvrtcGetCUBIN, program, binary.data());
-  return binary;
-}
 
 // As `Tensor` in runtime/common.cuh.
 struct Argument {
@@ -55,10 +30,13 @@ class KernelPlan : public Plan {
     AllowFields(request.parameters, {"name", "entry", "source", "blocks", "threads", "cluster"});
     Require(blocks_ % cluster_ == 0, "the blocks make whole clusters");
     for (const View& tensor : request.tensors) element_bytes_.push_back(tensor.type.bytes);
+    if (cluster_ > 1 && ComputeCapability() < 90) {
+      throw Unsupported("the kernel's clusters of blocks need compute capability 9.0");
+    }
     CUmodule module;
-    binary_ = Compile(request.parameters.at("name").get<std::string>(),
-                      request.parameters.at("source").get<std::string>());
-    JCO_DRIVER(cuModuleLoadData, &module, binary_.data());
+    binary_ = CompileKernel(request.parameters.at("name").get<std::string>(),
+                            request.parameters.at("source").get<std::string>());
+    JCO_DRIVER(cuModuleLoadData, &module, binary_->data());
     module_.reset(module);
     const std::string entry = request.parameters.value("entry", "kernel");
     JCO_DRIVER(cuModuleGetFunction, &function_, module, entry.c_str());
@@ -112,7 +90,8 @@ class KernelPlan : public Plan {
 
   unsigned blocks_, threads_, cluster_;
   std::vector<int64_t> element_bytes_;
-  std::string binary_;  // Outlives the module, since debugging tools may read it late.
+  // Outlives the module, since debugging tools may read it late.
+  std::shared_ptr<const std::string> binary_;
   std::unique_ptr<std::remove_pointer_t<CUmodule>, ModuleDeleter> module_;
   CUfunction function_;
 };

@@ -43,4 +43,6 @@ Planner* FindPlanner(const Json& routine) {
                                     {"zero", PlanZero}});
 }
 
+bool UsesCudnn(const Json& routine) { return routine != "kernel" && routine != "carry"; }
+
 }  // namespace jax_cudnn_ops

@@ -10,6 +10,14 @@
 
 namespace jax_cudnn_ops {
 
+// An operand or result. Each has a leading axis of groups, and the program runs once per group.
+struct Buffer {
+  char* data;
+  XLA_FFI_DataType dtype;
+  int64_t groups;
+  int64_t elements;
+};
+
 struct Launch {
   cudnnHandle_t handle;
   CUstream stream;
@@ -42,7 +50,7 @@ struct PlanRequest {
   const Json& parameters;
   const Views& tensors;
   size_t workspace_bytes;
-  cudnnHandle_t handle;
+  cudnnHandle_t handle;  // Null, as is the stream, unless the routine `UsesCudnn`.
   CUstream stream;
 
   // Throws `ShortOfWorkspace` unless the call has this much workspace.
@@ -56,5 +64,6 @@ Planner PlanActivation, PlanCarry, PlanOpTensor, PlanReduce, PlanTransform, Plan
 Planner PlanDivisiveNorm, PlanGrid, PlanLrn, PlanPool, PlanSampler, PlanSoftmax;
 
 Planner* FindPlanner(const Json& routine);
+bool UsesCudnn(const Json& routine);
 
 }  // namespace jax_cudnn_ops

@@ -32,11 +32,12 @@ class PlanCache {
     plans_[key] = plan;
   }
 
-  void SetWaiting(const SharedPlan& plan, bool is_waiting) {
+  void SetWaiting(int device, const SharedPlan& plan, bool is_waiting) {
     const std::lock_guard lock(mutex_);
-    waiting_.remove(plan);
-    if (is_waiting) waiting_.push_back(plan);
-    if (waiting_.size() > kMostWaiting) waiting_.pop_front();
+    std::list<SharedPlan>& waiting = waiting_[device];
+    waiting.remove(plan);
+    if (is_waiting) waiting.push_back(plan);
+    if (waiting.size() > kMostWaiting) waiting.pop_front();
   }
 
  private:
@@ -44,7 +45,7 @@ class PlanCache {
 
   std::mutex mutex_;
   std::map<Key, std::weak_ptr<const Plan>> plans_;
-  std::list<SharedPlan> waiting_;
+  std::map<int, std::list<SharedPlan>> waiting_;
 };
 
 // XLA may drop an executable on any thread, with any context current or none.
@@ -67,7 +68,7 @@ SharedPlan Build(Device& device, cudnnHandle_t handle, const Json& description,
   const ContextScope scope(device.context);
   std::unique_ptr<Plan> plan = FindPlanner(description.at("routine"))(
       {description.at("parameters"), ParseViews(description.at("tensors")), workspace_bytes, handle,
-       device.planning.own_stream()});
+       handle ? device.planning.own_stream() : nullptr});
   ++built;
   ++alive;
   return {plan.release(), PlanDeleter{device.context}};
@@ -81,12 +82,14 @@ SharedPlan GetPlan(Device& device, const Json& description, size_t workspace_byt
   static auto& cache = *new PlanCache;
   const PlanCache::Key key(device.ordinal, workspace_bytes, description.dump());
   SharedPlan plan = cache.Find(key);
-  if (!plan) {
+  if (!plan && !UsesCudnn(description.at("routine"))) {
+    cache.Insert(key, plan = Build(device, nullptr, description, workspace_bytes));
+  } else if (!plan) {
     const Handle::Lease handle = device.planning.Acquire();
     plan = cache.Find(key);  // The thread that we waited for may have built it.
     if (!plan) cache.Insert(key, plan = Build(device, handle.get(), description, workspace_bytes));
   }
-  cache.SetWaiting(plan, purpose == Purpose::kQuestion || keeps_latest);
+  cache.SetWaiting(device.ordinal, plan, purpose == Purpose::kQuestion || keeps_latest);
   return plan;
 }
 

@@ -25,6 +25,7 @@ Program::Program(std::string_view text) {
           "the last buffer is the workspace");
   for (const Json& step : List(program.at("steps"))) steps_.push_back(ParseStep(step));
   Require(!steps_.empty(), "there is no step");
+  for (const Step& step : steps_) uses_cudnn_ |= UsesCudnn(step.plan.at("routine"));
 }
 
 Program::Step Program::ParseStep(const Json& step) const {
@@ -74,6 +75,7 @@ Program::Prepared& Program::PreparedFor(Device& device) {
     if (entry != prepared_.end()) return entry->second;
   }
   Plans plans = GetPlans(device, Purpose::kExecution);
+  if (uses_cudnn_) device.launching.Acquire();  // Creates the handle.
   const std::lock_guard lock(mutex_);
   return prepared_.emplace(device.ordinal, Prepared{std::move(plans), {}}).first->second;
 }
@@ -81,6 +83,21 @@ Program::Prepared& Program::PreparedFor(Device& device) {
 void Program::Try(Device& device) const { GetPlans(device, Purpose::kQuestion); }
 
 void Program::Prepare(Device& device) { PreparedFor(device); }
+
+void Program::PrepareReplayed(Device& device) {
+  Prepared& prepared = PreparedFor(device);
+  const Handle::Lease handle = device.launching.Acquire();
+  const ContextScope scope(device.context);
+  prepared.replay.Update(device.launching.own_stream(), Enqueuer(prepared.plans, handle.get()));
+}
+
+Replay::Enqueue Program::Enqueuer(const Plans& plans, cudnnHandle_t handle) const {
+  return
+      [this, &plans, handle](CUstream stream, const std::vector<Buffer>& buffers, int64_t group) {
+        JCO_CUDNN(cudnnSetStream, handle, stream);
+        RunGroups(plans, handle, stream, buffers, group, 1);
+      };
+}
 
 void Program::RunGroups(const Plans& plans, cudnnHandle_t handle, CUstream stream,
                         const std::vector<Buffer>& buffers, int64_t first, int64_t count) const {
@@ -106,6 +123,7 @@ void Program::RunGroups(const Plans& plans, cudnnHandle_t handle, CUstream strea
 void Program::Run(Device& device, CUstream stream, const std::vector<Buffer>& buffers) {
   CheckBuffers(buffers);
   const Plans& plans = PreparedFor(device).plans;
+  if (!uses_cudnn_) return RunGroups(plans, nullptr, stream, buffers, 0, buffers[0].groups);
   const Handle::Lease handle = device.launching.Acquire();
   JCO_CUDNN(cudnnSetStream, handle.get(), stream);
   RunGroups(plans, handle.get(), stream, buffers, 0, buffers[0].groups);
@@ -121,14 +139,8 @@ void Program::Run(Device& device, CUstream stream, const std::vector<Buffer>& bu
 void Program::RunReplayed(Device& device, CUstream stream, const std::vector<Buffer>& buffers) {
   CheckBuffers(buffers);
   Prepared& prepared = PreparedFor(device);
-  std::vector<void*> addresses;
-  for (const Buffer& buffer : buffers) addresses.push_back(buffer.data);
   const Handle::Lease handle = device.launching.Acquire();
-  prepared.replay.Run(device, stream, std::move(addresses), buffers[0].groups,
-                      [&](CUstream target, int64_t group) {
-                        JCO_CUDNN(cudnnSetStream, handle.get(), target);
-                        RunGroups(prepared.plans, handle.get(), target, buffers, group, 1);
-                      });
+  prepared.replay.Run(stream, buffers, Enqueuer(prepared.plans, handle.get()));
 }
 
 }  // namespace jax_cudnn_ops

@@ -12,14 +12,6 @@
 
 namespace jax_cudnn_ops {
 
-// An operand or result. Each has a leading axis of groups, and the program runs once per group.
-struct Buffer {
-  char* data;
-  XLA_FFI_DataType dtype;
-  int64_t groups;
-  int64_t elements;
-};
-
 class Program {
  public:
   // Checks that every view lies inside its buffer. Needs no GPU.
@@ -29,6 +21,8 @@ class Program {
   void Try(Device& device) const;
   // Builds the plans for `device`. After the first call it is a look-up.
   void Prepare(Device& device);
+  // Also records the graphs that earlier calls of `RunReplayed` have asked for.
+  void PrepareReplayed(Device& device);
   // `buffers` holds the operands, the results and, last, the workspace.
   void Run(Device& device, CUstream stream, const std::vector<Buffer>& buffers);
   // The same from a CUDA graph of its own. `stream` must not be under capture.
@@ -61,10 +55,12 @@ class Program {
   Prepared& PreparedFor(Device& device);
   void RunGroups(const Plans& plans, cudnnHandle_t handle, CUstream stream,
                  const std::vector<Buffer>& buffers, int64_t first, int64_t count) const;
+  Replay::Enqueue Enqueuer(const Plans& plans, cudnnHandle_t handle) const;
   size_t WorkspaceBytes() const { return buffers_.back().elements; }
 
   std::vector<BufferType> buffers_;
   std::vector<Step> steps_;
+  bool uses_cudnn_ = false;
   std::mutex mutex_;
   std::map<int, Prepared> prepared_;
 };

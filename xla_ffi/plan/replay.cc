@@ -40,12 +40,13 @@ void Replay::Deleter::operator()(CUgraphExec graph) const {
   Warn(JCO_DRIVER_SYMBOL(cuGraphExecDestroy)(graph), "cuGraphExecDestroy");
 }
 
-Replay::Executable Replay::Record(CUstream stream, int64_t groups, const Enqueue& enqueue) {
+Replay::Executable Replay::Record(CUstream stream, const std::vector<Buffer>& buffers,
+                                  const Enqueue& enqueue) {
   CUgraph graph;
   JCO_DRIVER(cuGraphCreate, &graph, 0);
   const Graph owner(graph);
-  for (int64_t group = 0; group < groups; ++group) {
-    const Graph branch = Capture(stream, [&] { enqueue(stream, group); });
+  for (int64_t group = 0; group < buffers[0].groups; ++group) {
+    const Graph branch = Capture(stream, [&] { enqueue(stream, buffers, group); });
     CUgraphNode node;
     JCO_DRIVER(cuGraphAddChildGraphNode, &node, graph, nullptr, 0, branch.get());
   }
@@ -54,20 +55,30 @@ Replay::Executable Replay::Record(CUstream stream, int64_t groups, const Enqueue
   return Executable(executable);
 }
 
-void Replay::Run(const Device& device, CUstream stream, std::vector<void*> addresses,
-                 int64_t groups, const Enqueue& enqueue) {
-  const auto entry = std::find_if(recent_.begin(), recent_.end(),
-                                  [&](const Entry& known) { return known.addresses == addresses; });
-  if (entry == recent_.end()) {
-    if (groups <= kMostGroups) recent_.push_front({std::move(addresses), nullptr});
-    if (recent_.size() > kRemembered) recent_.pop_back();
-    for (int64_t group = 0; group < groups; ++group) enqueue(stream, group);
-    return;
+void Replay::Run(CUstream stream, const std::vector<Buffer>& buffers, const Enqueue& enqueue) {
+  const auto entry = std::find_if(recent_.begin(), recent_.end(), [&](const Entry& known) {
+    return std::equal(buffers.begin(), buffers.end(), known.buffers.begin(),
+                      [](const Buffer& a, const Buffer& b) { return a.data == b.data; });
+  });
+  if (entry != recent_.end()) {
+    recent_.splice(recent_.begin(), recent_, entry);
+    entry->is_wanted = true;
+    if (entry->graph) {
+      JCO_DRIVER(cuGraphLaunch, entry->graph.get(), stream);
+      ++replays;
+      return;
+    }
+  } else if (buffers[0].groups <= kMostGroups && recent_.size() < 2 * kRemembered) {
+    recent_.push_front({buffers, false, nullptr});
   }
-  recent_.splice(recent_.begin(), recent_, entry);
-  if (!entry->graph) entry->graph = Record(device.launching.own_stream(), groups, enqueue);
-  JCO_DRIVER(cuGraphLaunch, entry->graph.get(), stream);
-  ++replays;
+  for (int64_t group = 0; group < buffers[0].groups; ++group) enqueue(stream, buffers, group);
+}
+
+void Replay::Update(CUstream own_stream, const Enqueue& enqueue) {
+  while (recent_.size() > kRemembered) recent_.pop_back();
+  for (Entry& entry : recent_) {
+    if (entry.is_wanted && !entry.graph) entry.graph = Record(own_stream, entry.buffers, enqueue);
+  }
 }
 
 int64_t Replays() { return replays; }

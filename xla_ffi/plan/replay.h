@@ -5,7 +5,7 @@
 #include <list>
 #include <vector>
 
-#include "device/device.h"
+#include "plan/plan.h"
 
 namespace jax_cudnn_ops {
 
@@ -13,12 +13,14 @@ namespace jax_cudnn_ops {
 class Replay {
  public:
   // Enqueues one group's work on a stream.
-  using Enqueue = std::function<void(CUstream, int64_t group)>;
+  using Enqueue = std::function<void(CUstream, const std::vector<Buffer>&, int64_t group)>;
 
-  // A graph holds its buffers' addresses, so it is recorded when `addresses` come a second time.
-  // In it, the groups run side by side.
-  void Run(const Device& device, CUstream stream, std::vector<void*> addresses, int64_t groups,
-           const Enqueue& enqueue);
+  // A graph holds its buffers' addresses, so one is wanted when those come a second time. In it,
+  // the groups run side by side.
+  void Run(CUstream stream, const std::vector<Buffer>& buffers, const Enqueue& enqueue);
+  // Records the graphs that are wanted, and frees the oldest. Call it between executions: it
+  // allocates, which can deadlock against a collective in flight.
+  void Update(CUstream own_stream, const Enqueue& enqueue);
 
  private:
   struct Deleter {
@@ -26,11 +28,13 @@ class Replay {
   };
   using Executable = std::unique_ptr<std::remove_pointer_t<CUgraphExec>, Deleter>;
   struct Entry {
-    std::vector<void*> addresses;
+    std::vector<Buffer> buffers;
+    bool is_wanted;
     Executable graph;
   };
 
-  static Executable Record(CUstream stream, int64_t groups, const Enqueue& enqueue);
+  static Executable Record(CUstream stream, const std::vector<Buffer>& buffers,
+                           const Enqueue& enqueue);
 
   std::list<Entry> recent_;  // The latest first.
 };

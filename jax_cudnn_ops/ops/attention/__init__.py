@@ -1,4 +1,4 @@
 """Attention."""
 
 # Stored pickles name the class by this package.
-from jax_cudnn_ops.ops.attention.api import AttentionWeights as AttentionWeights
+from jax_cudnn_ops.ops.attention.projections import AttentionWeights as AttentionWeights

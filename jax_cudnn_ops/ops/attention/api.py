@@ -1,41 +1,26 @@
-"""Attention: the public functions and their arguments."""
+"""Attention: the public function and its arguments."""
 
-from typing import Any, NamedTuple
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_cudnn_ops.core import Backend, BatchOp, Implementation, Shape, arguments, choose, sharding
+from jax_cudnn_ops.core import Backend, BatchAxes, BatchOp, Shape, arguments, choose, sharding
+from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.ops.attention import cudnn, reference
-from jax_cudnn_ops.ops.attention.reference import Operands, SlidingWindow
+from jax_cudnn_ops.ops.attention.reference import Hooks, Operands, SlidingWindow
 from jax_cudnn_ops.ops.common.shapes import with_rank
 
 _OP = "dot_product_attention"
+_FAR = 2**31 - 1  # Positions are int32.
 BACKENDS = (Backend("cudnn", cudnn.attend, cudnn.unsupported),)
 _attend = BatchOp("attention", reference.attend, BACKENDS)
-
-
-class AttentionWeights(NamedTuple):
-    """The projections of `multi_head_attention`, in Flax's shapes, for `N` heads of size `H`.
-
-    `wq`, `wk` and `wv` are `(features, N, H)`, and their biases `(N, H)`. `wk` and `wv` may have
-    fewer heads. `wo` is `(N, H, out)`, and its bias `(out,)`.
-    """
-
-    wq: ArrayLike
-    wk: ArrayLike
-    wv: ArrayLike
-    wo: ArrayLike
-    bq: ArrayLike | None = None
-    bk: ArrayLike | None = None
-    bv: ArrayLike | None = None
-    bo: ArrayLike | None = None
-
-
-# Pickles hold the name, so it must not follow the file.
-AttentionWeights.__module__ = "jax_cudnn_ops"
 
 
 def dot_product_attention(
@@ -50,123 +35,108 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
+    return_residual: bool = False,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    broadcast_dropout: bool = True,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: Any = None,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
     implementation: Implementation | None = None,
-) -> Array:
+) -> Any:
     """Returns `softmax(scale * query @ key.T + bias) @ value` for each head, as `jax.nn` does.
 
+    It also serves as the `attention_fn` of Flax's layers, and gives their results.
+
     Args:
-        query: `(B, T, N, H)`, or `(T, N, H)` unbatched. The result has its shape.
-        key: `(B, S, K, H)`, where `K` divides `N`. Adjacent query heads share one of the `K`.
-        value: of the shape of `key`.
-        bias: broadcasts to `(B, N, T, S)`.
-        mask: booleans that broadcast to `(B, N, T, S)`. True lets a query see a key.
+        query: `(*batch, T, N, H)`, with any number of batch axes.
+        key: `(*batch, S, K, H)`, where `K` divides `N`. Adjacent query heads share one of the `K`.
+        value: `(*batch, S, K, V)`. The result is `(*batch, T, N, V)`.
+        bias: broadcasts to `(*batch, N, T, S)`.
+        mask: broadcasts likewise. True, or any number but zero, lets a query see a key.
         scale: by default `H ** -0.5`.
         is_causal: whether query `i` sees only the keys up to `i`.
-        query_seq_lengths: `(B,)`. Past its length, a row's result is zero.
-        key_value_seq_lengths: `(B,)`. No query sees a key past it.
+        query_seq_lengths: of the shape `batch`. Past its length, a row's result is zero.
+        key_value_seq_lengths: likewise. No query sees a key past it.
         local_window_size: `(left, right)`, or one int for both: query `i` sees only the keys from
             `i - left` to `i + right`.
+        return_residual: whether to return a pair, whose second is the log of each softmax's sum.
+            That is `(*batch, T, N)`, and has no gradient.
+        dropout_rng: the random key for dropout.
+        dropout_rate: for the weights.
+        broadcast_dropout: whether all rows and heads drop the same weights.
+        deterministic: if True, there is no dropout.
+        dtype: of the computation and the result. By default the three inputs promote.
+        precision: `"highest"` keeps float32 products out of TF32.
+        module: a Flax module, which sows the weights as `"attention_weights"`.
+        force_fp32_for_softmax: the softmax runs in at least float32 either way.
+        qk_attn_weights_einsum: replaces `jnp.einsum` in the first product.
+        attn_weights_value_einsum: replaces it in the second.
 
     Examples:
         >>> x = jnp.arange(3.0).reshape(3, 1, 1)
         >>> print(jco.dot_product_attention(0 * x, x, 2 * x, is_causal=True)[:, 0, 0])
         [0. 1. 2.]
     """
-    query, key, value = _check_heads(query, key, value)
-    shape = query.shape
-    query, key, value = (with_rank(x, 4) for x in (query, key, value))
-    batch, queries, heads, size = query.shape
-    logits = batch, heads, queries, key.shape[1]
-    operands = Operands(
-        query,
-        key,
-        value,
-        None if bias is None else _check_logits("bias", arguments.real(_OP, "bias", bias), logits),
+    query, key, value = _check_heads(query, key, value, dtype)
+    *batch, queries, heads, size = query.shape
+    logits, rows = (*batch, heads, queries, key.shape[-3]), math.prod(batch)
+    rest = (
+        None if bias is None else _check_logits("bias", bias, logits),
         None if mask is None else _check_mask(mask, logits),
-        _check_lengths("query_seq_lengths", query_seq_lengths, batch),
-        _check_lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
+        _check_lengths("query_seq_lengths", query_seq_lengths, tuple(batch)),
+        _check_lengths("key_value_seq_lengths", key_value_seq_lengths, tuple(batch)),
     )
-    window = _check_window(local_window_size, is_causal)
+    window = _check_window(local_window_size, _flag("is_causal", is_causal))
     factor = _check_scale(scale, size)
-    precision = arguments.precision(_OP, None)
-    context = choose(_OP, implementation, BACKENDS, [query, key], query)
+    dropout = _check_dropout(dropout_rng, dropout_rate, broadcast_dropout, deterministic)
+    on_weights = _on_weights(logits, module, dropout)
+    hooks = Hooks(on_weights, qk_attn_weights_einsum, attn_weights_value_einsum)
+    params: dict[str, Any] = dict(
+        precision=arguments.precision(_OP, precision),
+        wants_residual=_flag("return_residual", return_residual),
+    )
+    context = choose(_OP, implementation, BACKENDS, [query, key], query, value, hooks)
 
-    def run(query: Array, rest: Any, traced: dict[str, Array]) -> Array:
-        given: Any = Operands(query, *rest), traced.get("scale", factor), window
-        operands, scale, bounds = given if context.backend == "xla" else cudnn.prepare(*given)
-        axes = jax.tree.map(lambda x: 0 if x.shape[0] == batch else None, operands)
-        params = dict(scale=scale, window=bounds, precision=precision)
-        return _attend(operands, context=context, axes=((axes,), 0), **params)[..., :size]
+    def as_rows(x: Array) -> Array:
+        """With one batch axis, whose size stays 1 if `x` does not vary along any."""
+        if all(n == 1 for n in x.shape[:-3]):
+            return x.reshape(1, *x.shape[-3:])
+        return jnp.broadcast_to(x, (*batch, *x.shape[-3:])).reshape(rows, *x.shape[-3:])
 
-    y = sharding.keep_sharded(run, query, operands[1:], arguments.traced(scale=factor))
-    return y if len(shape) == 4 else y[0]
-
-
-def multi_head_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    weights: AttentionWeights,
-    **attention_options: Any,
-) -> Array:
-    """Projects the inputs to heads, calls `dot_product_attention`, and projects its result.
-
-    Args:
-        query: `(B, T, features)`, or `(T, features)` unbatched.
-        key: `(B, S, features)`. Each input may have its own number of features.
-        value: `(B, S, features)`.
-        weights: the four projections.
-        **attention_options: the keywords of `dot_product_attention`, `bias` and `mask` included.
-
-    Returns:
-        `(B, T, out)`.
-
-    Examples:
-        >>> x, w = jnp.ones((2, 5, 16)), jnp.ones((16, 4, 8))
-        >>> weights = jco.AttentionWeights(w, w, w, jnp.ones((4, 8, 10)))
-        >>> jco.multi_head_attention(x, x, x, weights, is_causal=True).shape
-        (2, 5, 10)
-    """
-    if not isinstance(weights, AttentionWeights):
-        raise TypeError(
-            f"multi_head_attention: weights must be an AttentionWeights, got "
-            f"{type(weights).__name__}. Pass jco.AttentionWeights(wq, wk, wv, wo)."
+    def run(query: Array, others: Any, lengths: Any, traced: dict[str, Array]) -> Any:
+        arrays = jax.tree.map(as_rows, (query, *others))
+        operands = Operands(*arrays, *jax.tree.map(jnp.ravel, lengths))
+        scale = traced.get("scale", factor)
+        if context.backend == "xla":
+            y, sums = reference.attend(operands, scale=scale, window=window, hooks=hooks, **params)
+        else:
+            operands, scale, bounds = cudnn.prepare(operands, scale, window)
+            axes = BatchAxes((jax.tree.map(lambda x: 0 if len(x) == rows else None, operands),))
+            y, sums = _attend(
+                operands, context=context, axes=axes, scale=scale, window=bounds, **params
+            )
+        results = y[..., : value.shape[-1]], sums
+        return jax.tree.map(
+            lambda x: x[:, :queries].reshape(*batch, queries, *x.shape[2:]), results
         )
-    inputs = dict(query=query, key=key, value=value)
-    heads = [_project(name, x, weights, name[0]) for name, x in inputs.items()]
-    return _project("the heads", dot_product_attention(*heads, **attention_options), weights, "o")
+
+    others = key, value, *rest[:2]
+    y, sums = sharding.keep_sharded(run, query, others, rest[2:], arguments.traced(scale=factor))
+    return y if sums is None else (y, sums[..., 0].astype(y.dtype))
 
 
-def _project(name: str, x: Any, weights: AttentionWeights, letter: str) -> Array:
-    op, axes = "multi_head_attention", 2 if letter == "o" else 1
-    x = arguments.real(op, name, x)
-    w, b = getattr(weights, f"w{letter}"), getattr(weights, f"b{letter}")
-    w = arguments.real(op, f"weights.w{letter}", w)
-    if w.ndim != 3 or w.shape[:axes] != x.shape[-axes:]:
+def _check_heads(query: Any, key: Any, value: Any, dtype: Any) -> list[Array]:
+    named = dict(query=query, key=key, value=value)
+    query, key, value = arrays = [arguments.real(_OP, *item) for item in named.items()]
+    if query.ndim < 3:
         raise ValueError(
-            f"{op}: weights.w{letter} must have 3 axes and start with {x.shape[-axes:]} to match "
-            f"{name} {x.shape}, got {w.shape}. Pass (features, heads, size), and for wo "
-            "(heads, size, out)."
-        )
-    y = jnp.tensordot(x, w, axes)
-    if b is None:
-        return y
-    b = arguments.real(op, f"weights.b{letter}", b)
-    if b.shape != w.shape[axes:]:
-        raise ValueError(
-            f"{op}: weights.b{letter} must have shape {w.shape[axes:]} to match w{letter} "
-            f"{w.shape}, got {b.shape}. Reshape it, or pass None."
-        )
-    return y + with_rank(b, y.ndim)
-
-
-def _check_heads(*values: Any) -> list[Array]:
-    names = "query", "key", "value"
-    query, key, value = arrays = [arguments.real(_OP, *x) for x in zip(names, values, strict=True)]
-    if query.ndim not in (3, 4):
-        raise ValueError(
-            f"{_OP}: query must have shape (batch, positions, heads, size) or (positions, heads, "
-            f"size), got {query.shape}. Reshape it, or use jax.vmap for more batch axes."
+            f"{_OP}: query must have shape (*batch, positions, heads, size), got {query.shape}. "
+            "For one head add an axis of size 1."
         )
     batch, size = query.shape[:-3], query.shape[-1]
     if key.ndim != query.ndim or (key.shape[:-3], key.shape[-1]) != (batch, size):
@@ -175,56 +145,100 @@ def _check_heads(*values: Any) -> list[Array]:
             f"{_OP}: key must have shape ({expected}) to match query {query.shape}, "
             f"got {key.shape}. Positions come before heads."
         )
-    if value.shape != key.shape:
+    if value.shape[:-1] != key.shape[:-1]:
         raise ValueError(
-            f"{_OP}: value must have the shape of key {key.shape}, got {value.shape}. "
-            "Pad the smaller head size with zeros."
+            f"{_OP}: value must have the shape of key {key.shape} but for the last axis, "
+            f"got {value.shape}. Pass one value for each key of each head."
         )
     if key.shape[-2] == 0 or query.shape[-2] % key.shape[-2] != 0:
         raise ValueError(
             f"{_OP}: the heads of key must divide the {query.shape[-2]} of query {query.shape}, "
             f"got {key.shape}. Positions come before heads."
         )
-    dtype = arguments.inexact_dtype(jnp.result_type(*arrays))
+    if dtype is None:
+        dtype = arguments.inexact_dtype(jnp.result_type(*arrays))
+    elif not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{_OP}: dtype must be a float type, got {dtype!r}. Pass jnp.bfloat16.")
     return [x.astype(dtype) for x in arrays]
 
 
-def _check_logits(name: str, x: Array, logits: Shape) -> Array:
-    pairs = zip(reversed(x.shape), reversed(logits), strict=False)
-    if x.ndim > 4 or any(size not in (1, full) for size, full in pairs):
+def _check_logits(name: str, value: Any, logits: Shape) -> Array:
+    x, full = arguments.real(_OP, name, value), (1,) * (4 - len(logits)) + logits
+    pairs = zip(reversed(x.shape), reversed(full), strict=False)
+    if x.ndim > len(full) or any(size not in (1, whole) for size, whole in pairs):
         raise ValueError(
-            f"{_OP}: {name} must broadcast to (batch, heads, queries, keys), here {logits}, "
+            f"{_OP}: {name} must broadcast to (*batch, heads, queries, keys), here {logits}, "
             f"got {x.shape}. Insert axes of size 1 where it does not vary."
         )
-    return with_rank(x, 4)
+    return with_rank(x, len(full))
 
 
 def _check_mask(value: Any, logits: Shape) -> Array:
-    mask = arguments.array(_OP, "mask", value)
-    if mask.dtype != jnp.bool_:
-        raise TypeError(
-            f"{_OP}: mask must hold booleans, got {mask.dtype}. "
-            "Pass mask != 0, or an additive mask as bias."
+    mask = _check_logits("mask", value, logits)
+    if mask.dtype == jnp.bool_:
+        return mask
+    with jax.ensure_compile_time_eval():
+        lowest = jnp.asarray(value).min(initial=0)
+    if not isinstance(lowest, jax.core.Tracer) and float(lowest) < 0:
+        raise ValueError(
+            f"{_OP}: mask must not be negative, got {lowest}. Pass an additive mask as bias."
         )
-    return _check_logits("mask", mask, logits)
+    return mask != 0
 
 
-def _check_lengths(name: str, value: Any, batch: int) -> Array | None:
+def _check_lengths(name: str, value: Any, batch: Shape) -> Array | None:
     if value is None:
         return None
     lengths = arguments.integers(_OP, name, value)
-    if with_rank(lengths, 1).shape != (batch,):
+    if with_rank(lengths, 1).shape != (batch or (1,)):
         raise ValueError(
-            f"{_OP}: {name} must have shape ({batch},), got {lengths.shape}. Pass one for each row."
+            f"{_OP}: {name} must have shape {batch}, got {lengths.shape}. Pass one for each row."
         )
-    return with_rank(lengths, 1)
+    return lengths
 
 
-def _check_window(window: Any, is_causal: Any) -> SlidingWindow:
-    if isinstance(is_causal, jax.core.Tracer):
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, jax.core.Tracer):
         raise TypeError(
-            f"{_OP}: is_causal must be a static bool, got a traced one. Under jit mark it static."
+            f"{_OP}: {name} must be a static bool, got a traced one. Under jit mark it static."
         )
+    return bool(value)
+
+
+def _check_dropout(key: Any, rate: Any, broadcasts: Any, deterministic: Any) -> Any:
+    """Returns the function that drops weights as Flax does, or None."""
+    rate = arguments.bounded(_OP, "dropout_rate", rate, most=1)
+    if not rate or _flag("deterministic", deterministic):
+        return None
+    if key is None:
+        raise ValueError(
+            f"{_OP}: dropout_rate must come with dropout_rng, got {rate} and none. "
+            "Pass a random key, or deterministic=True for inference."
+        )
+    key, broadcasts = arguments.key(_OP, key), _flag("broadcast_dropout", broadcasts)
+
+    def drop(weights: Array) -> Array:
+        shape = (1, 1, *weights.shape[2:]) if broadcasts else weights.shape
+        is_kept = jax.random.bernoulli(key, 1 - rate, shape)
+        return weights * (is_kept.astype(weights.dtype) / (1 - rate or 1))
+
+    return drop
+
+
+def _on_weights(shape: Shape, module: Any, dropout: Any) -> Callable[[Array], Array] | None:
+    if module is None:
+        return dropout
+    nnx = sys.modules.get("flax.nnx")
+    collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+
+    def sow(weights: Array) -> Array:
+        module.sow(collection, "attention_weights", weights.reshape(shape))
+        return weights if dropout is None else dropout(weights)
+
+    return sow
+
+
+def _check_window(window: Any, is_causal: bool) -> SlidingWindow:
     if window is None:
         return SlidingWindow(None, 0 if is_causal else None)
     sides = window if arguments.is_sequence(window) else [window] * 2
@@ -233,7 +247,8 @@ def _check_window(window: Any, is_causal: Any) -> SlidingWindow:
             f"{_OP}: local_window_size must be an int or (left, right), got {window!r}. "
             "Pass two numbers."
         )
-    left, right = (arguments.integer(_OP, "local_window_size", side) for side in sides)
+    sides = [arguments.integer(_OP, "local_window_size", side) for side in sides]
+    left, right = (max(-_FAR, min(side, _FAR)) for side in sides)
     return SlidingWindow(left, min(right, 0) if is_causal else right)
 
 

@@ -1,13 +1,20 @@
 """Attention in `jax.numpy`: the reference, and which keys a query sees."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_cudnn_ops.core import accumulator
+
+MASKING_BIAS = -(2.0**24)
+"""A bias below it acts as a mask, since float32 loses the logit."""
+NO_RESIDUAL = -0.7 * float(np.finfo(np.float32).max)
+"""The residual of a query that sees no key, as in `jax.nn`."""
 
 
 class Operands(NamedTuple):
@@ -21,50 +28,156 @@ class Operands(NamedTuple):
 
 
 class SlidingWindow(NamedTuple):
-    """Query `i` sees the keys from `i - left` to `i + right`. None is no bound."""
+    """Query `i` reaches the keys from `i - left` to `i + right`. None is no bound."""
 
-    left: int | None
-    right: int | None
+    left: int | None = None
+    right: int | None = None
+
+
+class Hooks(NamedTuple):
+    """What Flax's layers may change, and no kernel can."""
+
+    on_weights: Callable[[Array], Array] | None = None  # Takes and gives (B, N, T, S).
+    score_einsum: Callable[..., Array] | None = None
+    value_einsum: Callable[..., Array] | None = None
+
+
+class Sight(NamedTuple):
+    """Which keys each query has, in four axes that broadcast to `(B, N, T, S)`."""
+
+    reached: Array  # By the window and the lengths. No other key ever counts.
+    allowed: Array  # Those that neither the mask nor a bias of minus infinity hides.
+    seen: Array  # Those whose bias is not a masking one either.
+
+    @classmethod
+    def of(cls, operands: Operands, window: SlidingWindow) -> "Sight":
+        allowed = seen = reached = reach(operands, window)
+        if operands.mask is not None:
+            allowed = seen = reached & operands.mask.astype(bool)
+        if operands.bias is not None:
+            allowed &= operands.bias != -jnp.inf
+            seen = allowed & ~(operands.bias < MASKING_BIAS)
+        return cls(reached, allowed, seen)
+
+    @property
+    def attended(self) -> Array:
+        """A query that sees no key makes do with the next best."""
+        fallback = jnp.where(_any(self.allowed), self.allowed, self.reached)
+        return jnp.where(_any(self.seen), self.seen, fallback)
 
 
 def attend(
-    operands: Operands, *, scale: float | Array, window: SlidingWindow, precision: lax.Precision
-) -> Array:
-    """As in `jax.nn`, a query that sees no key gets the mean of all values."""
+    operands: Operands,
+    *,
+    scale: float | Array,
+    window: SlidingWindow,
+    precision: lax.Precision,
+    wants_residual: bool,
+    hooks: Hooks = Hooks(),  # noqa: B008 (it is immutable)
+) -> tuple[Array, Any]:
+    """Returns the result, and perhaps the log of each softmax's sum as `(B, T, N, 1)`."""
     query, key, value, bias, *_ = operands
-    (batch, queries, heads, size), (_, keys, shared, _) = query.shape, key.shape
-    wide, grouped = accumulator(query.dtype), (shared, heads // shared)
-    einsum = functools.partial(jnp.einsum, precision=precision)
+    wide, sight, is_spoiled = accumulator(query.dtype), None, None
+    bias = None if bias is None else bias.astype(wide)
+    if hides(operands, window):
+        sight = Sight.of(operands._replace(bias=bias), window)
+        query, key, value, is_spoiled = _without_hidden_nan(query, key, value, sight.seen)
 
-    query = query.reshape(batch, queries, *grouped, size)
-    logits = einsum("btkgh,bskh->bkgts", query, key, preferred_element_type=wide)
-    logits = lax.collapse(logits, 1, 3) * jnp.asarray(scale, wide)
-    if bias is not None:
-        logits += bias.astype(wide)
-    if (is_seen := visibility(operands, window)) is not None:
-        logits = jnp.where(is_seen, logits, -0.7 * jnp.finfo(jnp.float32).max.item())
-    weights = jax.nn.softmax(logits).astype(value.dtype).reshape(batch, *grouped, queries, keys)
-    y = lax.collapse(einsum("bkgts,bskh->btkgh", weights, value), 2, 4)
-    return zero_padding(y, operands.query_lengths)
+    logits = _scores(query, key, precision, hooks.score_einsum) * jnp.asarray(scale, wide)
+    logits = logits if bias is None else logits + bias
+    if sight is None:
+        weights = jax.nn.softmax(logits)
+    else:
+        logits = logits if is_spoiled is None else jnp.where(is_spoiled, jnp.nan, logits)
+        attended = sight.attended
+        logits = jnp.where(_any(sight.allowed), logits, 0)
+        logits = jnp.where(attended | ~_any(sight.reached), logits, -jnp.inf)
+        weights = jnp.where(attended, jax.nn.softmax(logits), 0)
+
+    weights = weights.astype(value.dtype)
+    weights = weights if hooks.on_weights is None else hooks.on_weights(weights)
+    y = _average(weights, value, precision, hooks.value_einsum)
+    y = zero_padding(y, operands.query_lengths)
+    if not wants_residual:
+        return y, None
+    residual = jax.nn.logsumexp(lax.stop_gradient(logits), -1, keepdims=True)
+    residual = residual if sight is None else jnp.where(_any(sight.seen), residual, NO_RESIDUAL)
+    return y, residual.swapaxes(1, 2)
 
 
-def visibility(operands: Operands, window: SlidingWindow) -> Array | None:
-    """Which keys each query sees, in four axes that broadcast to `(B, N, T, S)`. None is all."""
-    queries = jnp.arange(operands.query.shape[1])[None, None, :, None]
-    keys = jnp.arange(operands.key.shape[1])[None, None, None, :]
-    rules = [] if operands.mask is None else [operands.mask.astype(bool)]
+def hides(operands: Operands, window: SlidingWindow) -> bool:
+    return any(x is not None for x in (*operands[3:], *window))
+
+
+def reach(operands: Operands, window: SlidingWindow) -> Array:
+    query, key, *_, query_lengths, key_lengths = operands
+    queries = jnp.arange(query.shape[1], dtype=jnp.int32)[None, None, :, None]
+    keys = jnp.arange(key.shape[1], dtype=jnp.int32)[None, None, None, :]
+    rules = [jnp.ones(keys.shape, bool)]
     if window.left is not None:
         rules.append(queries - keys <= window.left)
     if window.right is not None:
         rules.append(keys - queries <= window.right)
-    if operands.key_lengths is not None:
-        rules.append(keys < operands.key_lengths[:, None, None, None])
-    return functools.reduce(jnp.logical_and, rules) if rules else None
+    for positions, lengths in [(queries, query_lengths), (keys, key_lengths)]:
+        if lengths is not None:
+            rules.append(positions < lengths[:, None, None, None])
+    return functools.reduce(jnp.logical_and, rules)
+
+
+def _scores(query: Array, key: Array, precision: lax.Precision, einsum: Any = None) -> Array:
+    """`query @ key.T` as `(B, N, T, S)`, in at least float32."""
+    wide = accumulator(query.dtype)
+    if einsum is not None:
+        return einsum("...qhd,...khd->...hqk", query, _for_each_head(key, query.shape[2])).astype(
+            wide
+        )
+    query = query.reshape(
+        *query.shape[:2], key.shape[2], query.shape[2] // key.shape[2], key.shape[3]
+    )
+    products = jnp.einsum(
+        "btkgh,bskh->bkgts", query, key, precision=precision, preferred_element_type=wide
+    )
+    return lax.collapse(products, 1, 3)
+
+
+def _average(weights: Array, value: Array, precision: lax.Precision, einsum: Any) -> Array:
+    batch, heads, *positions = weights.shape
+    if einsum is not None:
+        return einsum("...hqk,...khd->...qhd", weights, _for_each_head(value, heads))
+    weights = weights.reshape(batch, value.shape[2], heads // value.shape[2], *positions)
+    return lax.collapse(jnp.einsum("bkgts,bskh->btkgh", weights, value, precision=precision), 2, 4)
+
+
+def _without_hidden_nan(
+    query: Array, key: Array, value: Array, seen: Array
+) -> tuple[Array, Array, Array, Array | None]:
+    """A weight of zero does not stop a NaN or an infinity, so those become zeros.
+
+    The last result marks the logits that must be NaN even so, since their query sees such a key.
+    """
+    query = jnp.where(jnp.isfinite(query) | _any(seen).swapaxes(1, 2), query, 0)
+    if seen.shape[1:3] == (1, 1):  # All queries see alike, which saves a pass over a cache.
+        kept, is_spoiled = seen.transpose(0, 3, 1, 2), None
+    else:
+        is_finite = jnp.isfinite(key).all(-1) & jnp.isfinite(value).all(-1)
+        is_finite = _for_each_head(is_finite, query.shape[2]).swapaxes(1, 2)[:, :, None]
+        kept, is_spoiled = jnp.bool_(False), seen & ~is_finite
+    key, value = (jnp.where(jnp.isfinite(x) | kept, x, 0) for x in (key, value))
+    return query, key, value, is_spoiled
+
+
+def _for_each_head(x: Array, heads: int) -> Array:
+    return jnp.repeat(x, heads // x.shape[2], 2)
+
+
+def _any(keys: Array) -> Array:
+    return keys.any(-1, keepdims=True)
 
 
 def is_within(x: Array, lengths: Array) -> Array:
     """Which positions of `x (B, positions, heads, size)` come before their row's length."""
-    return jnp.arange(x.shape[1])[None, :, None, None] < lengths[:, None, None, None]
+    positions = jnp.arange(x.shape[1], dtype=jnp.int32)
+    return positions[None, :, None, None] < lengths[:, None, None, None]
 
 
 def zero_padding(x: Array, lengths: Array | None) -> Array:

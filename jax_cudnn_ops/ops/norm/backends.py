@@ -22,11 +22,6 @@ def _slower_batch(call: NormCall, axis_name: Any) -> str | None:
     return call.why_no_graph() or _unsupported(call, axis_name)
 
 
-def _slower_native_batch(call: NormCall, axis_name: Any) -> str | None:
-    is_wide = call.x.itemsize > 2
-    return "our kernel gains only in 16 bits" if is_wide else _slower_batch(call, axis_name)
-
-
 def _slower_rows(call: NormCall) -> str | None:
     if call.x.itemsize == 2:
         return "XLA is faster than cuDNN in 16 bits"
@@ -50,7 +45,7 @@ def _slower_groups(call: NormCall, groups: int) -> str | None:
 
 _COMPOSED = Backend("cudnn", cudnn.composed, slower="XLA is faster than separate cuDNN sums")
 BATCH = (
-    Backend("native", native_batch.batch_norm, _unsupported, _slower_native_batch),
+    Backend("native", native_batch.batch_norm, _unsupported, _slower_batch),
     Backend("cudnn", cudnn.batch_norm, slower=_slower_batch),
     _COMPOSED,
 )

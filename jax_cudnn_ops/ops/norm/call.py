@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_ops.core import FLOAT64, BatchOp, Context, Shape, accumulator, arguments, sharding
+from jax_cudnn_ops.core import (
+    FLOAT64,
+    BatchAxes,
+    BatchOp,
+    Context,
+    Shape,
+    accumulator,
+    arguments,
+    sharding,
+)
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import kept
 from jax_cudnn_ops.ops.norm import reference
@@ -145,7 +154,8 @@ class NormCall:
         sizes = [self.x.shape[axis] for axis in self.other_axes[1:] if kind == "batch"]
         norm = Norm(kind, float(self.epsilon), relu, (math.prod(sizes[:-1]), math.prod(sizes[-1:])))
         rows = None if kind == "batch" else 0
-        results = op(*operands, context=context, axes=((rows, None, None, None), rows), norm=norm)
+        axes = BatchAxes((rows, None, None, None), rows)
+        results = op(*operands, context=context, axes=axes, norm=norm)
         y, mean, _, variance = (a[..., :channels] for a in results)
         y = y.reshape([self.x.shape[axis] for axis in order]).transpose(np.argsort(order))
         if not relu:
@@ -160,7 +170,7 @@ class NormCall:
         pixels = x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])
         operands = pixels, *(a.ravel() for a in self._scale_and_bias())
         params = dict(num_groups=num_groups, epsilon=self.epsilon, function=self.function)
-        y = op(*operands, context=context, axes=((0, None, None), 0), **params)
+        y = op(*operands, context=context, axes=BatchAxes((0, None, None)), **params)
         return jnp.moveaxis(y.reshape(x.shape), -1, band)
 
     def _scale_and_bias(self) -> list[Array]:

@@ -17,7 +17,7 @@ from jax_cudnn_ops.runtime import Graph, Value, View, check_size, custom_call
 _PARTIAL_SUMS = 1024  # For each channel: the most that a plan keeps in its workspace.
 
 
-def composed(context: Context, *operands: Any, norm: Norm) -> Normalised:
+def composed(context: Context, *operands: Any, norm: Norm, **_: Any) -> Normalised:
     """Out of sums and elementwise graphs, which take any shape and work across devices."""
     return reference.matrix_norm(*operands, norm=norm, context=context)
 

@@ -9,8 +9,8 @@ struct Correction {
 // `dscale` and `dbias` are each item's own: (batch, channels).
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     group_norm_backward(Tensor<const T> x, Tensor<const Wide> scale, Tensor<const Wide> bias,
-                        Tensor<const unsigned char> residuals, Tensor<const T> dy, Tensor<T> dx,
-                        Tensor<Wide> dscale, Tensor<Wide> dbias, Tensor<unsigned char> merged,
+                        Tensor<const Wide> residuals, Tensor<const T> dy, Tensor<T> dx,
+                        Tensor<Wide> dscale, Tensor<Wide> dbias, Tensor<Wide> merged,
                         Tensor<int> counters, Tensor<Wide> scratch) {
   Shared& shared = SharedMemory<Shared>();
   const auto* const statistics = reinterpret_cast<const Statistics*>(residuals.data());

@@ -1,16 +1,23 @@
-// A tile's two sums are of its elements, and of their squared distances from their own mean. So the
-// variance never comes from a difference of large numbers.
+// A tile's two sums are of its elements' distances from their group's first, and of their squared
+// distances from their own mean. So nothing comes from a difference of large numbers.
 #include "ops/norm/group_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
     group_norm_forward(Tensor<const T> x, Tensor<const Wide> scale, Tensor<const Wide> bias,
-                       Tensor<T> y, Tensor<unsigned char> residuals, Tensor<int> counters,
+                       Tensor<T> y, Tensor<Wide> residuals, Tensor<int> counters,
                        Tensor<Wide> scratch) {
   Shared& shared = SharedMemory<Shared>();
   Statistics* const statistics = reinterpret_cast<Statistics*>(residuals.data());
   Pixels pixels[1];
 
+  const auto origin = [&](const Tile& tile, int i) {
+    const int channel = GroupOf(tile.Channel(), i) * kGroupSize;
+    return Widen(Load<1>(x + (1LL * tile.item * kPixels * kChannels + channel))[0]);
+  };
+
   const auto sum = [&](const Tile& tile) {
+    Channels origins;
+    for (int i = 0; i < kWidth; ++i) origins[i] = origin(tile, i);
     // A thread has few elements, so it can measure them from the first.
     Channels own = {}, sums = {}, squares = {};
     int count = 0;
@@ -27,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
     for (int i = 0; i < kWidth; ++i) {
       const Wide offset = sums[i] * (Wide(1) / max(count, 1));
       squares[i] -= offset * sums[i];
-      means[i] = own[i] + offset;
+      means[i] = own[i] - origins[i] + offset;
       sums[i] = count * means[i];
     }
     SumOverRows(shared, 0, sums);
@@ -66,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
       if (Row() > 0 || (Column() + i) % kGroupSize) continue;
       const Wide offset = GroupMean(shared, 0, GroupOf(Column(), i));
       const Wide variance = GroupMean(shared, 1, GroupOf(Column(), i)) - offset * offset;
-      statistics[tile.Group(i)] = {shifts[i], offset,
+      const Wide first = origin(tile, i), shift = first + shifts[i];
+      statistics[tile.Group(i)] = {shift, first - shift + shifts[i] + offset,
                                    1 / sqrt((variance < 0 ? 0 : variance) + Wide(kEpsilon))};
     }
   };

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, type_of
 from jax_cudnn_ops.ops.common.activations import Activation
@@ -41,8 +41,12 @@ def _backward(context: Context, saved: Saved, dy: Array, **params: Any) -> Seque
     return dx, dscale.sum(0), dbias.sum(0)
 
 
-def _residuals(operands: Any, y: Array, **params: Any) -> Array:
-    return jnp.zeros_like(y, jnp.uint8, shape=_per_group(operands, 3, **params).shape)
+def _residuals(operands: Any, y: Array, *, num_groups: int, epsilon: float, **__: Any) -> Array:
+    x, scale, _ = operands
+    x = x.astype(scale.dtype).reshape(*x.shape[:2], num_groups, x.shape[2] // num_groups)
+    shift = x.mean((1, 3), keepdims=True)
+    offset, variance = (x - shift).mean((1, 3)), (x - shift).var((1, 3))
+    return jnp.stack([shift[:, 0, :, 0], offset, lax.rsqrt(variance + epsilon)], -1)
 
 
 group_norm = CustomVjp(
@@ -52,7 +56,7 @@ group_norm = CustomVjp(
 
 def _per_group(operands: Any, numbers: int, *, num_groups: int, **_: Any) -> ShapeDtypeStruct:
     x, scale, _ = operands
-    return ShapeDtypeStruct((len(x) * num_groups * numbers * scale.itemsize,), jnp.uint8)
+    return ShapeDtypeStruct((len(x), num_groups, numbers), scale.dtype)
 
 
 def _launch(

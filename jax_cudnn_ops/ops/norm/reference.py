@@ -95,7 +95,11 @@ def normalise(
 
     if centred:
         # Any shift gives the same function. One near the mean keeps the variance from cancelling.
-        shift = mean(_sample(lax.stop_gradient(x), axes))
+        # Measured from one element, it is exact for constant data.
+        sample = _sample(lax.stop_gradient(x), axes).astype(wide)
+        origin = _first(sample, axes)
+        origin = origin if axis_name is None else lax.pmax(origin, axis_name)
+        shift = origin + mean(sample - origin)
         distance = polynomial([[x], [-shift]], wide, context)
         offset = mean(distance)
     else:
@@ -106,6 +110,12 @@ def normalise(
     factor = lax.rsqrt(variance + epsilon) * (1 if scale is None else scale)
     y = rescale(distance, offset, factor, addends, function, x.dtype, context)
     return y, shift + offset, variance
+
+
+def _first(x: Array, axes: tuple[int, ...]) -> Array:
+    """Along `axes`, which it keeps. Zero if they are empty."""
+    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    return first.sum(axes, keepdims=True)
 
 
 def _sample(x: Array, axes: tuple[int, ...]) -> Array:

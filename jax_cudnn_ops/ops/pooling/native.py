@@ -55,7 +55,14 @@ def _backward(context: Context, saved: Saved, dy: Array, *, window: Window) -> l
 
 
 def _residuals(operands: Any, y: Array, *, window: Window) -> Array:
-    return jnp.zeros_like(y, jnp.uint8, shape=_taps_type(y, window).shape)
+    places = reference.first_maxima(operands[0], window)
+    taps = jnp.zeros_like(places)
+    for axis, size in enumerate(window.sizes):
+        pixel = places // math.prod(window.sizes[axis + 1 :]) % size
+        start = lax.broadcasted_iota(places.dtype, y.shape, 1 + axis) * window.strides[axis]
+        tap = jnp.clip(pixel - start + window.padding[axis][0], 0, window.shape[axis] - 1)
+        taps = taps * window.shape[axis] + tap
+    return taps.astype(_tap_dtype(window)).view(np.uint8)
 
 
 max_pool = CustomVjp("native", "max_pool", reference.max_pool, _forward, _backward, _residuals)
@@ -74,7 +81,7 @@ def _tap_dtype(window: Window) -> np.dtype:
 
 
 def _taps_type(y: Any, window: Window) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct((y.size * _tap_dtype(window).itemsize,), np.uint8)
+    return ShapeDtypeStruct((*y.shape[:-1], y.shape[-1] * _tap_dtype(window).itemsize), np.uint8)
 
 
 def _tile(window: Window) -> list[int]:

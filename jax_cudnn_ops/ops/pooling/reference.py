@@ -59,6 +59,18 @@ def _first_maximum(window: Window, primals: Any, tangents: Any) -> tuple[Array, 
     (batch, *_, channels), pixels = x.shape, math.prod(window.sizes)
     if 0 in (x.size, y.size):
         return y, jnp.zeros_like(y)
+    picked = jnp.take_along_axis(
+        tangent.astype(accumulator(x.dtype)).reshape(batch, pixels, channels),
+        first_maxima(x, window).reshape(batch, math.prod(window.output_sizes), channels),
+        axis=1,
+        fill_value=0,
+    )
+    return y, picked.reshape(y.shape).astype(x.dtype)
+
+
+def first_maxima(x: Array, window: Window) -> Array:
+    """The number of the pixel that holds each window's first maximum, or one past the last."""
+    pixels = math.prod(window.sizes)
 
     def first_larger(a: Any, b: Any) -> tuple[Array, Array]:
         is_tied = (a[0] == b[0]) | (jnp.isnan(a[0]) & jnp.isnan(b[0]))
@@ -71,11 +83,4 @@ def _first_maximum(window: Window, primals: Any, tangents: Any) -> tuple[Array, 
         jnp.full_like(x, _lowest(x.dtype), shape=()),
         jnp.full_like(x, pixels, jnp.int32, shape=()),
     )
-    _, chosen = _reduce(window, tuple(operands), start, first_larger)
-    picked = jnp.take_along_axis(
-        tangent.astype(accumulator(x.dtype)).reshape(batch, pixels, channels),
-        chosen.reshape(batch, math.prod(window.output_sizes), channels),
-        axis=1,
-        fill_value=0,
-    )
-    return y, picked.reshape(y.shape).astype(x.dtype)
+    return _reduce(window, tuple(operands), start, first_larger)[1]

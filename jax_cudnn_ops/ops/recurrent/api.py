@@ -12,7 +12,16 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import Backend, BatchOp, Implementation, arguments, choose, sharding
+from jax_cudnn_ops.core import (
+    FLOAT64,
+    Backend,
+    BatchAxes,
+    BatchOp,
+    Implementation,
+    arguments,
+    choose,
+    sharding,
+)
 from jax_cudnn_ops.ops.recurrent import cudnn, native, reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
 from jax_cudnn_ops.ops.recurrent.stack import Stack
@@ -24,7 +33,7 @@ BACKENDS = (
     Backend("cudnn", cudnn.layer, cudnn.unsupported, cudnn.slower),
 )
 _layer = BatchOp("recurrent_layer", reference.layer, BACKENDS)
-_BATCH_AXES = (1, 1, None, 0, 1), (1, 1)  # Of x, state, weights, lengths and resets; y and state.
+_BATCH_AXES = BatchAxes((1, 1, None, 0, 1), 1)  # The operands: x, state, weights, lengths, resets.
 _UNROLL = 8  # Saves launches where `"auto"` takes the scan on a GPU.
 
 
@@ -48,6 +57,8 @@ def lstm(
         x: `(B, T, F)`, or `(T, F)` without a batch.
         weights: for each layer an `RNNWeights`, or a `(forward, backward)` pair. See `init_rnn`.
         state: the initial state, by default zero. Without a batch it has no `B` axis either.
+            `c` adds up over the steps, so with 16-bit data it is float32. It comes back so, unless
+            it was passed in another dtype.
         lengths: `(B,)` integers, clamped to `[0, T]`. Past its length a row's input is ignored and
             its output is zero. A row of length 0 returns its initial state.
         resets: `(B, T)` booleans, for one direction only. The state is zeroed before those steps.
@@ -97,7 +108,8 @@ def gru(
 ) -> tuple[Array, Array]:
     """Runs a stack of GRU layers, as `torch.nn.GRU` does: the reset gate scales `W h + b_hn`.
 
-    The arguments are those of `lstm`, but the state is the array `h` alone.
+    The arguments are those of `lstm`, but the state is the array `h` alone. Its dtype follows
+    the rule for `c`.
 
     Examples:
         >>> y, h = jco.gru(jnp.ones((5, 8)), jco.init_rnn(jax.random.key(0), "gru", 8, 16))
@@ -126,7 +138,8 @@ def rnn(
 ) -> tuple[Array, Array]:
     """Runs a stack of plain recurrent layers, as `torch.nn.RNN` does.
 
-    `activation` is `"tanh"` or `"relu"`. The other arguments and the results are those of `gru`.
+    `activation` is `"tanh"` or `"relu"`. The other arguments and the results are those of `gru`,
+    but `h` has the dtype of the outputs.
 
     Examples:
         >>> weights = jco.init_rnn(jax.random.key(0), "rnn", 8, 16, num_layers=3)
@@ -167,20 +180,31 @@ def _run(
     lengths = None if lengths is None else _check_lengths(op, lengths, batch)
     resets = None if resets is None else _check_resets(op, resets, x, network)
     rate, key = _check_dropout(op, dropout_rate, key)
-    dtype = arguments.inexact_dtype(jnp.result_type(*jax.tree.leaves((x, network.layers, state))))
+    # A memory in float32 must not make 16-bit data wider.
+    name: Any = cell.memory
+    memory = getattr(state, name) if state and name else None
+    promoted = (
+        state if memory is None or memory.dtype == FLOAT64 else state._replace(**{name: None})
+    )
+    dtype = arguments.inexact_dtype(
+        jnp.result_type(*jax.tree.leaves((x, network.layers, promoted)))
+    )
     case = cell, network, dtype, resets
     context = choose(op, implementation, BACKENDS, [x, network.layers[0][0].w_hh], *case)
     is_left_to_xla = context.backend == "xla" and context.options.implementation == "auto"
-    if is_left_to_xla and device.target().is_attached and isinstance(x.size, int):
+    if is_left_to_xla and device.target().compute_capability and isinstance(x.size, int):
         cell = dataclasses.replace(cell, unroll=_UNROLL)
 
     sizes: Any = network.output, network.hidden if op == "lstm" else None
     layer = functools.partial(_layer, context=context, axes=_BATCH_AXES, cell=cell)
     stack = Stack(cell, State(*sizes), batch_axis, rate, layer)
     layers = [list(map(network.complete, directions)) for directions in network.layers]
-    operands = *jax.tree.map(lambda a: a.astype(dtype), (x, layers, state)), lengths, resets, key
+    operands = *jax.tree.map(lambda a: a.astype(dtype), (x, layers)), state, lengths, resets, key
     result_axes = batch_axis or 0, jax.tree.map(lambda _: 1, stack.state_sizes)
-    return sharding.keep_batch_sharded(stack, operands, (x, batch_axis), result_axes)
+    y, last = sharding.keep_batch_sharded(stack, operands, (x, batch_axis), result_axes)
+    if memory is not None and jnp.issubdtype(memory.dtype, jnp.floating):
+        last = last._replace(**{name: getattr(last, name).astype(memory.dtype)})
+    return y, last
 
 
 def _check_state(op: str, state: Any, network: Network, batch: tuple[int, ...]) -> State:

@@ -5,6 +5,7 @@ algorithm. So it runs every row at full length, and ragged rows are arranged aro
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError
+from jax_cudnn_ops.core import BatchAxes, Context, CustomVjp, Saved, UnsupportedError
 from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64
 from jax_cudnn_ops.ops.recurrent import reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
 from jax_cudnn_ops.ops.recurrent.weights import Network, RNNWeights
-from jax_cudnn_ops.runtime import MAX_ELEMENTS, Step, View, custom_call
+from jax_cudnn_ops.runtime import MAX_ELEMENTS, Step, View, custom_call, device
 
 # Steps in one call. The persistent algorithm's workspace is four times its reserve.
 _STEPS, _PERSISTENT_STEPS = 2048, 250
@@ -39,27 +40,43 @@ def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> s
 
 
 def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:
+    if dtype.itemsize == 2 and cell.memory:
+        return f"cuDNN rounds {cell.memory} to 16 bits at every step, which loses small changes"
     if dtype == FLOAT32 and cell.gates > 1 and 128 < network.hidden <= 512:
         return "in float32 at this size an unrolled scan is faster"
     return None
 
 
 def layer(
-    context: Context, x: Array, state: State, weights: Any, lengths: Any, _: None, *, cell: Cell
+    context: Context,
+    x: Array,
+    state: State,
+    weights: Any,
+    lengths: Any,
+    _: None,
+    *,
+    cell: Cell,
+    axes: BatchAxes,
 ) -> tuple[Array, State]:
     """`reference.layer`."""
+    axes = BatchAxes((1, 0, None), (1, 0), axes.depth + 1)  # The directions are a group axis.
+    chunk = jax.vmap(functools.partial(_chunk, context, cell=cell, axes=axes))
 
     def run(x: Array, state: State, weights: RNNWeights) -> tuple[Array, State]:
         if lengths is not None and cell.kind in ("lstm", "relu"):
             x, weights = _with_padding_input(cell, x, weights, lengths)
-        y, last = _in_chunks(context, cell, x, state, weights)
+        y, last = _in_chunks(chunk, cell, x, state, weights)
         if lengths is None:
             return y, last
         h = jnp.take_along_axis(y, jnp.maximum(lengths - 1, 0)[None, None, :, None], 1, mode="clip")
-        where_run = functools.partial(jnp.where, (lengths > 0)[None, :, None])
-        return y, jax.tree.map(where_run, last._replace(h=h[:, 0]), state)
+        return y, last._replace(h=h[:, 0])
 
-    return reference.all_forward(run, x, state, weights, lengths)
+    start = jax.tree.map(lambda s: s.astype(x.dtype), state)
+    y, last = reference.all_forward(run, x, start, weights, lengths)
+    last = cell.typed(last, x.dtype)
+    if lengths is not None:
+        last = jax.tree.map(functools.partial(jnp.where, (lengths > 0)[None, :, None]), last, state)
+    return y, last
 
 
 def _is_persistent(cell: Cell, batch: int, hidden: int, output: int, dtype: np.dtype) -> bool:
@@ -89,7 +106,7 @@ def _with_padding_input(cell: Cell, x: Array, weights: Any, lengths: Array) -> t
 
 
 def _in_chunks(
-    context: Context, cell: Cell, x: Array, state: State, weights: RNNWeights
+    chunk: Callable[..., Any], cell: Cell, x: Array, state: State, weights: RNNWeights
 ) -> tuple[Array, State]:
     """Bounds the workspace, and the CUDA graph, by running a long sequence in equal parts."""
     directions, steps, batch, features = x.shape
@@ -102,7 +119,7 @@ def _in_chunks(
     most = min(most, max(1, MAX_ELEMENTS // max(1, batch * _widest_row(features, hidden))))
 
     def run(state: State, x: Array) -> tuple[State, Array]:
-        y, last = jax.vmap(functools.partial(_chunk, context, cell=cell))(x, state, weights)
+        y, last = chunk(x, state, weights)
         return last, y
 
     if steps <= most:
@@ -129,7 +146,7 @@ def _widest_row(features: int, hidden: int) -> int:
 
 
 def _forward(context: Context, *operands: Any, training: bool, cell: Cell) -> tuple[Any, Any]:
-    """The residuals are cuDNN's reserve space."""
+    """The residuals are cuDNN's reserve space, and in each row the batch size that it is for."""
     x, state, _ = operands
     y = ShapeDtypeStruct((*x.shape[:2], state.h.shape[1]), x.dtype)
     reserve = _reserve_type(cell, *operands) if training else None
@@ -137,16 +154,18 @@ def _forward(context: Context, *operands: Any, training: bool, cell: Cell) -> tu
     outputs = _present(y=y, last_h=state.h, last_c=state.c, reserve=reserve)
     passes = {"training" if training else "inference": [*inputs, *outputs]}
     found = _call(operands, cell, passes, inputs, outputs)
-    return (found["y"], State(found["last_h"], found.get("last_c"))), found.get("reserve")
+    residuals = found.get("reserve"), jnp.full(x.shape[1], x.shape[1], jnp.int32)
+    return (found["y"], State(found["last_h"], found.get("last_c"))), residuals
 
 
 def _backward(context: Context, saved: Saved, cotangents: Any, *, cell: Cell) -> tuple[Any, ...]:
     """Backpropagation through time. Its second step sums the weights' gradients over all steps."""
     (x, state, weights), (dy, d_last) = saved.operands, cotangents
     inputs = _inputs(x, state, weights) | _present(d_y=dy, d_last_h=d_last.h, d_last_c=d_last.c)
-    inputs |= dict(y=saved.results[0], reserve=saved.residuals)
+    reserve = _own_reserve(context, saved, cell)
+    inputs |= dict(y=saved.results[0], reserve=reserve)
     # Both steps write to the reserve. As a result of the call, it is XLA's to copy if need be.
-    outputs = _present(reserve=saved.residuals, d_x=x, d_h=state.h, d_c=state.c)
+    outputs = _present(reserve=reserve, d_x=x, d_h=state.h, d_c=state.c)
     passes = {"data_gradient": list(inputs | outputs)}
     if wants_weights := any(saved.wanted[2]):
         outputs["d_weights"] = inputs["weights"]
@@ -162,8 +181,37 @@ def _backward(context: Context, saved: Saved, cotangents: Any, *, cell: Cell) ->
     return found["d_x"], State(found["d_h"], found.get("d_c")), weights._replace(**d_weights)
 
 
-def _residuals(operands: Any, results: Any, *, cell: Cell) -> Array:
-    return jnp.zeros_like(results[0], jnp.uint8, shape=_reserve_type(cell, *operands).shape)
+def _own_reserve(context: Context, saved: Saved, cell: Cell) -> Array:
+    """Runs the forward pass again if another platform, or another division of the batch, ran it.
+
+    Where both passes are in one program, XLA knows the answer and drops the conditional.
+    """
+    reserve, batch = saved.residuals
+    if context.is_required and context.devices == 1 and not device.target().peers:
+        return reserve  # It cannot have come from elsewhere.
+
+    def again() -> Array:
+        return _forward(context, *saved.operands, training=True, cell=cell)[1][0]
+
+    return lax.cond(_first(batch) == len(batch), lambda: reserve, again)
+
+
+@jax.custom_batching.custom_vmap
+def _first(x: Array) -> Array:
+    """Of all groups, which ran alike. With one predicate for each, both branches would run."""
+    return x.ravel()[0]
+
+
+_first.def_vmap(lambda size, is_mapped, x: (_first(x), False))
+
+
+def _residuals(operands: Any, results: Any, *, cell: Cell) -> tuple[Array, Array]:
+    """Only cuDNN knows the reserve's layout, so these are marked as for no batch."""
+    zeros, shape = (
+        functools.partial(jnp.zeros_like, results[0]),
+        _reserve_type(cell, *operands).shape,
+    )
+    return zeros(jnp.uint8, shape=shape), zeros(jnp.int32, shape=shape[:1])
 
 
 _chunk = CustomVjp("cudnn", "recurrent", reference.scan, _forward, _backward, _residuals)
@@ -173,8 +221,8 @@ def _reserve_type(cell: Cell, x: Array, state: State, weights: RNNWeights) -> Sh
     hidden = len(weights.w_hh) // cell.gates
     row = {"lstm": 5, "gru": 6}.get(cell.kind, 1) * hidden
     row += 0 if weights.w_hr is None else hidden + state.h.shape[1]
-    size = custom_call.aligned(x.shape[0] * x.shape[1] * row * x.itemsize + 512)
-    return ShapeDtypeStruct((size,), jnp.uint8)
+    size = custom_call.aligned(len(x) * row * x.itemsize + 512)
+    return ShapeDtypeStruct((x.shape[1], size), jnp.uint8)  # Any shard of the rows is enough.
 
 
 def _present(**tensors: Any) -> dict[str, Any]:

@@ -26,12 +26,12 @@ from jax_cudnn_ops.core import (
 from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.recurrent import reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
+from jax_cudnn_ops.ops.recurrent.slopes import slopes
 from jax_cudnn_ops.ops.recurrent.weights import Network, RNNWeights
 from jax_cudnn_ops.runtime import device, kernels
 
 _PADDING, _RESET = 1, 2  # The bits of a step's flags.
 _WEIGHT_REGISTERS = 160  # Of a thread's 255.
-_PORTABLE_CLUSTER = 8
 _UNITS_WORTH_A_CLUSTER = 64
 
 
@@ -72,7 +72,8 @@ def _divide(cell: Cell, y: Any) -> _Division:
     _, batch, directions, hidden = y.shape
     gpu = device.target()
     wants_cluster = hidden > _UNITS_WORTH_A_CLUSTER and (gpu.compute_capability or 0) >= 9
-    sizes = (_PORTABLE_CLUSTER if wants_cluster else 1, _PORTABLE_CLUSTER, gpu.largest_cluster)
+    portable = device.PORTABLE_CLUSTER
+    sizes = (portable if wants_cluster else 1, portable, gpu.largest_cluster)
     choices = next(filter(None, (_divisions(cell, hidden, y.dtype, most) for most in sizes)))
 
     def cost(each: _Division) -> tuple[int, ...]:
@@ -89,7 +90,10 @@ def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> s
     if not _divisions(cell, network.hidden, dtype, device.Device().largest_cluster):
         return f"{weights} do not fit on the chip"
     if not _divisions(cell, network.hidden, dtype, device.target().largest_cluster):
-        return f"{weights} need compute capability 9.0"
+        is_portable = _divisions(cell, network.hidden, dtype, device.PORTABLE_CLUSTER)
+        return (
+            f"{weights} need {'' if is_portable else 'an attached GPU of '}compute capability 9.0"
+        )
     return None
 
 
@@ -110,8 +114,8 @@ def _forward(context: Context, *operands: Any, training: bool, cell: Cell) -> tu
     flags, w_hh = _flags(x, lengths, resets), _by_block(cell, weights.w_hh, y)
     inputs = [projected, w_hh, weights.b_ih, weights.b_hh, flags, *start]
     outputs = [y, *jax.tree.map(type_of, start), _slopes_type(cell, y) if training else None]
-    y, h, c, slopes = _launch("forward", cell, y, flags, inputs, outputs, kTraining=training)
-    return (lax.collapse(y, 2), _swap(State(h, c))), slopes
+    y, h, c, residuals = _launch("forward", cell, y, flags, inputs, outputs, kTraining=training)
+    return (lax.collapse(y, 2), _swap(State(h, c))), residuals
 
 
 def _backward(context: Context, saved: Saved, cotangents: Any, *, cell: Cell) -> tuple[Any, ...]:
@@ -146,10 +150,21 @@ def _backward(context: Context, saved: Saved, cotangents: Any, *, cell: Cell) ->
 
 
 def _residuals(operands: Any, results: Any, *, cell: Cell) -> Array:
-    return jnp.zeros_like(results[0], jnp.uint8, shape=_slopes_type(cell, results[0]).shape)
+    x, state, weights, lengths, resets = operands
+    start, wide = _swap(state), accumulator(x.dtype)
+    h = _states_read(
+        results[0].reshape(len(x), *start.h.shape), start.h, _flags(x, lengths, resets)
+    )
+    einsum = functools.partial(jnp.einsum, precision=cell.precision, preferred_element_type=wide)
+    from_x = einsum("tbf,dgf->tbdg", x, weights.w_ih) + weights.b_ih.astype(wide)[None, None]
+    from_h = einsum("tbdf,dgf->tbdg", h, weights.w_hh) + weights.b_hh.astype(wide)[None, None]
+    masks = reference.live_steps(x, lengths), resets
+    return slopes(cell, from_x, from_h, h.astype(wide), start.c, *masks).astype(x.dtype)
 
 
-layer = CustomVjp("native", "recurrent", reference.layer, _forward, _backward, _residuals)
+layer = CustomVjp(
+    "native", "recurrent", reference.layer, _forward, _backward, _residuals, residual_axis=1
+)
 
 
 def _swap(state: State) -> State:
@@ -158,14 +173,13 @@ def _swap(state: State) -> State:
 
 
 def _slopes_type(cell: Cell, y: Any) -> ShapeDtypeStruct:
-    slopes = {"lstm": 6, "gru": 5}.get(cell.kind, 1)
-    return ShapeDtypeStruct((slopes * y.size * y.dtype.itemsize,), jnp.uint8)
+    return ShapeDtypeStruct((*y.shape, {"lstm": 6, "gru": 5}.get(cell.kind, 1)), y.dtype)
 
 
 def _flags(x: Array, lengths: Array | None, resets: Array | None) -> Array | None:
     is_live = reference.live_steps(x, lengths)
-    bits = [] if is_live is None else [~is_live * np.uint8(_PADDING)]
-    bits += [] if resets is None else [resets * np.uint8(_RESET)]
+    bits = [] if is_live is None else [(~is_live).astype(np.uint8) * _PADDING]
+    bits += [] if resets is None else [resets.astype(np.uint8) * _RESET]
     return functools.reduce(jnp.bitwise_or, bits) if bits else None
 
 
@@ -192,6 +206,7 @@ def _launch(
         blocks=division.count_blocks(batch, directions),
         cluster=division.blocks,
         T=y.dtype,
+        Hidden=accumulator(y.dtype) if cell.memory == "h" else y.dtype,
         kCell=kernels.enumerator("Cell", cell.kind),
         kClip=cell.clip or 0.0,
         kExact=y.dtype == FLOAT32 and cell.precision == lax.Precision.HIGHEST,
@@ -209,7 +224,7 @@ def _launch(
 
 def _states_read(y: Array, start: Array, flags: Array | None) -> Array:
     """The `h` that each live step read."""
-    first, *second = (start[None, :, i] for i in range(start.shape[1]))
+    first, *second = (start[None, :, i].astype(y.dtype) for i in range(start.shape[1]))
     h = [jnp.concatenate([first, y[:-1, :, 0]])]
     if second:
         h.append(jnp.concatenate([y[1:, :, 1], *second]))

@@ -7,9 +7,13 @@
 
 enum class Cell { kLstm, kGru, kTanh, kRelu };
 
-// T; kCell, kClip (0 for none), kExact (no TF32); kSteps, kBatch, kDirections, kHidden;
-// kHasFlags; kBlocks, kUnits, kRows, kThreads; kTraining (forward only)
+// T, Hidden (of the first and last `h`); kCell, kClip (0 for none), kExact (no TF32); kSteps,
+// kBatch, kDirections, kHidden; kHasFlags; kBlocks, kUnits, kRows, kThreads; kTraining (forward
+// only)
 #include "constants"
+
+static_assert(kBlocks == 1 || kHasClusters,
+              "For an older GPU, export under jco.options(compute_capability=(8, 0)).");
 
 using Wide = WideOf<T>;
 

@@ -12,17 +12,18 @@ struct Shared {
 // `w_hh` is (directions, blocks, all units, own gates). The gradient of a gate's product with `h`
 // is that in `d_projected`, but for a GRU's last gate, which goes to `d_candidate`.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    recurrent_backward(Tensor<const unsigned char> residuals, Tensor<const T> w_hh,
+    recurrent_backward(Tensor<const T> residuals, Tensor<const T> w_hh,
                        Tensor<const unsigned char> flags, Tensor<const T> d_y,
-                       Tensor<const T> d_last_h, Tensor<const T> d_last_c, Tensor<T> d_projected,
-                       Tensor<T> d_candidate, Tensor<T> d_h, Tensor<T> d_c) {
+                       Tensor<const Hidden> d_last_h, Tensor<const Wide> d_last_c,
+                       Tensor<T> d_projected, Tensor<T> d_candidate, Tensor<Hidden> d_h,
+                       Tensor<Wide> d_c) {
   Shared& shared = SharedMemory<Shared>();
   const Place place;
   const Product<kAllUnits, kOwnGates> product(w_hh + (place.direction * kBlocks + place.block) *
                                                          kOwnGates * kAllUnits);
 
   const bool is_reversed = !place.direction;
-  const T* const first = reinterpret_cast<const T*>(residuals.data()) + kSlopes * place.Index();
+  const T* const first = residuals + kSlopes * place.Index();
   Cursor<const T, kSlopes * kCellsPerStep> saved(first, is_reversed), saved_ahead = saved;
   Cursor<const T, kCellsPerStep> seeds(d_y + place.Index(), is_reversed), seeds_ahead = seeds;
   Cursor<const unsigned char, kBatch> own_flags(flags + place.batch_row, is_reversed);
@@ -32,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   State d = {};
   if (place.is_real) {
-    d = {Widen(d_last_h[place.Index()]), kCell == Cell::kLstm ? Widen(d_last_c[place.Index()]) : 0};
+    d = {Widen(d_last_h[place.Index()]), kCell == Cell::kLstm ? d_last_c[place.Index()] : 0};
   }
   Slopes slopes = {};
   Vector<T, 1> d_output = {};
@@ -82,8 +83,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
 
   if (place.is_real) {
-    d_h[place.Index()] = Narrow<T>(d.h);
-    if (kCell == Cell::kLstm) d_c[place.Index()] = Narrow<T>(d.c);
+    d_h[place.Index()] = Narrow<Hidden>(d.h);
+    if (kCell == Cell::kLstm) d_c[place.Index()] = d.c;
   }
   shared.exchange.Close();
 }

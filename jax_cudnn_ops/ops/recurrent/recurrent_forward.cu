@@ -36,9 +36,9 @@ void Publish(Shared& shared, const Place& place, int step, Wide h) {
 // `w_hh` is (directions, blocks, own gates, all units), and the biases (directions, gates, hidden).
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     recurrent_forward(Tensor<const T> projected, Tensor<const T> w_hh, Tensor<const T> b_ih,
-                      Tensor<const T> b_hh, Tensor<const unsigned char> flags, Tensor<const T> h,
-                      Tensor<const T> c, Tensor<T> y, Tensor<T> last_h, Tensor<T> last_c,
-                      Tensor<unsigned char> residuals) {
+                      Tensor<const T> b_hh, Tensor<const unsigned char> flags,
+                      Tensor<const Hidden> h, Tensor<const Wide> c, Tensor<T> y,
+                      Tensor<Hidden> last_h, Tensor<Wide> last_c, Tensor<T> residuals) {
   Shared& shared = SharedMemory<Shared>();
   const Place place;
   const Product<kOwnGates, kAllUnits> product(w_hh + (place.direction * kBlocks + place.block) *
@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   State state = {};
   Wide x_bias[kGates] = {}, h_bias[kGates] = {};
   if (place.is_real) {
-    state = {Widen(h[place.Index()]), kCell == Cell::kLstm ? Widen(c[place.Index()]) : 0};
+    state = {Widen(h[place.Index()]), kCell == Cell::kLstm ? c[place.Index()] : 0};
     for (int gate = 0; gate < kGates; ++gate) {
       const int at = (place.direction * kGates + gate) * kHidden + place.hidden;
       x_bias[gate] = Widen(b_ih[at]);
@@ -63,8 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Cursor<const T, kGates * kCellsPerStep> ahead(first + place.unit % kGates * kHidden, is_reversed);
   Cursor<const unsigned char, kBatch> own_flags(flags + place.batch_row, is_reversed);
   Cursor<T, kCellsPerStep> outputs(y + place.Index(), is_reversed);
-  Cursor<T, kSlopes * kCellsPerStep> saved(
-      reinterpret_cast<T*>(residuals.data()) + kSlopes * place.Index(), is_reversed);
+  Cursor<T, kSlopes * kCellsPerStep> saved(residuals + kSlopes * place.Index(), is_reversed);
   for (int step = 0; step < kLookAhead; ++step) ahead.Next();
 
 #pragma unroll 2
@@ -102,8 +101,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
 
   if (place.is_real) {
-    last_h[place.Index()] = Narrow<T>(state.h);
-    if (kCell == Cell::kLstm) last_c[place.Index()] = Narrow<T>(state.c);
+    last_h[place.Index()] = Narrow<Hidden>(state.h);
+    if (kCell == Cell::kLstm) last_c[place.Index()] = state.c;
   }
   shared.exchange.Close();
 }

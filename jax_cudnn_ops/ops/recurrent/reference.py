@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_cudnn_ops.core import accumulator
@@ -33,6 +34,17 @@ class Cell:
     @property
     def gates(self) -> int:
         return GATES.get(self.kind, 1)
+
+    @property
+    def memory(self) -> str | None:
+        """The field of `State` that adds up over the steps, and so is kept in float32 or wider."""
+        return {"lstm": "c", "gru": "h"}.get(self.kind)
+
+    def typed(self, state: State, dtype: np.dtype) -> State:
+        """`state` in the types that go with data of `dtype`."""
+        wide = accumulator(dtype)
+        h = state.h.astype(wide if self.memory == "h" else dtype)
+        return State(h, None if state.c is None else state.c.astype(wide))
 
     def clipped(self, c: Array) -> Array:
         if self.clip is None:
@@ -68,8 +80,8 @@ def scan(
 
     The masks are `(T, B)`. A step that is not live keeps the state, and its output is arbitrary.
     """
-    w_ih, w_hh, b_ih, b_hh, w_hr = weights
     dtype, wide = x.dtype, accumulator(x.dtype)
+    widened = jax.tree.map(lambda w: w.astype(wide), weights)
 
     def linear(x: Array, w: Array) -> Array:
         return jnp.matmul(x, w.T, precision=cell.precision)
@@ -79,10 +91,12 @@ def scan(
 
     def step(old: State, inputs: tuple[Array, Array | None, Array | None]) -> tuple[State, Array]:
         from_x, is_live, is_reset = inputs
+        read: Any = weights if dtype == wide else _read(lax.stop_gradient(weights), widened)
+        _, w_hh, _, b_hh, w_hr = read
         state = old
         if is_reset is not None:
             state = jax.tree.map(lambda s: jnp.where(is_reset[:, None], 0, s), old)
-        from_h = linear(state.h, w_hh)
+        from_h = linear(state.h.astype(dtype), w_hh)
         # Gate by gate: XLA allocates all of a scan's buffers of one shape at once, and the
         # gradient of `from_x` would then be there throughout the forward pass.
         if cell.kind == "gru":
@@ -95,13 +109,25 @@ def scan(
         new = new if w_hr is None else new._replace(h=linear(new.h, w_hr))
         if is_live is not None:
             new = jax.tree.map(functools.partial(jnp.where, is_live[:, None]), new, old)
-        return new, new.h
+        return new, new.h.astype(dtype)
 
-    bias = b_ih.astype(wide) + (0 if cell.kind == "gru" else b_hh.astype(wide))
-    from_x = (linear(x, w_ih) + bias[None, None]).astype(dtype)
-    start = State(state.h, jax.tree.map(lambda c: c.astype(wide), state.c))
-    last, y = lax.scan(step, start, (from_x, is_live, resets), unroll=cell.unroll)
-    return y, jax.tree.map(lambda s: s.astype(dtype), last)
+    bias = widened.b_ih if cell.kind == "gru" else widened.b_ih + widened.b_hh
+    from_x = (linear(x, weights.w_ih).astype(wide) + bias[None, None]).astype(dtype)
+    last, y = lax.scan(
+        step, cell.typed(state, dtype), (from_x, is_live, resets), unroll=cell.unroll
+    )
+    return y, jax.tree.map(lambda new, old: new.astype(old.dtype), last, state)
+
+
+@jax.custom_jvp
+def _read(weights: RNNWeights, widened: RNNWeights) -> RNNWeights:
+    """`weights`, whose gradients go to `widened`, so that a scan sums them in float32."""
+    return weights
+
+
+@_read.defjvp
+def _read_jvp(primals: Any, tangents: Any) -> Any:
+    return _read(*primals), jax.tree.map(lambda t, w: t.astype(w.dtype), tangents[1], primals[0])
 
 
 def _update(cell: Cell, gates: Array, kept: Array | None) -> State:
@@ -116,7 +142,7 @@ def _update(cell: Cell, gates: Array, kept: Array | None) -> State:
         case "gru":
             r, z, x_n, h_n, h = values
             z, n = jax.nn.sigmoid(z), jnp.tanh(x_n + jax.nn.sigmoid(r) * h_n)
-            return State(((1 - z) * n + z * h).astype(dtype))
+            return State((1 - z) * n + z * h)
     return State((jnp.tanh if cell.kind == "tanh" else jax.nn.relu)(*values).astype(dtype))
 
 

@@ -44,6 +44,7 @@ class Stack:
         if state is None:
             state = jax.tree.map(lambda size: jnp.zeros((*shape, size), x.dtype), self.state_sizes)
         starts = jax.tree.map(lambda s: s.reshape(*shape, s.shape[-1]), state)
+        starts = self.cell.typed(starts, x.dtype)
         if lengths is not None:
             lengths = jnp.clip(lengths.reshape(batch), 0, steps)
             x = reference.zero_padding(x, lengths)

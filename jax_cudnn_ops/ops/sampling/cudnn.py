@@ -46,11 +46,11 @@ def slower(x: Array, sampler: Sampler) -> str | None:
     return None
 
 
-def grid_sample(context: Context, x: Array, grid: Array, *, sampler: Sampler) -> Array:
-    dtype, band = jnp.result_type(x, grid), sampler.band
+def grid_sample(context: Context, x: Array, grid: Array, **params: Any) -> Array:
+    dtype, band = jnp.result_type(x, grid), params["sampler"].band
     x, grid = (a.astype(accumulator(dtype)) for a in (x, grid))
     parts = jnp.split(x, list(range(_MOST_CHANNELS, x.shape[band], _MOST_CHANNELS)), band)
-    samples = [_sample(context, part, grid, sampler=sampler) for part in parts]
+    samples = [_sample(context, part, grid, **params) for part in parts]
     return jnp.concatenate(samples, band).astype(dtype)
 
 
