@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,8 @@ from jax.typing import DTypeLike
 from jax_cudnn_ops.core import arguments
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+_MAX_LAYERS = 4096  # Each one is drawn, and later traced, on its own.
+_MAX_WEIGHTS = 2**35  # 128 GiB of float32.
 
 
 class RNNWeights(NamedTuple):
@@ -66,12 +68,14 @@ def init_rnn(
 ) -> list[Layer]:
     """Draws weights for `lstm`, `gru` or `rnn`, uniform within `1 / sqrt(hidden_size)` of zero.
 
+    The sizes may come to at most `2 ** 35` weights in all.
+
     Args:
         key: a random key.
         cell: `"lstm"`, `"gru"` or `"rnn"`.
         input_size: the features of the input.
         hidden_size: those of each gate.
-        num_layers: the length of the list returned.
+        num_layers: the length of the list returned, at most 4,096.
         bidirectional: whether each entry is a `(forward, backward)` pair of `RNNWeights`.
         proj_size: for an LSTM, the size that `h` is projected to.
         use_bias: whether there are `b_ih` and `b_hh`.
@@ -94,21 +98,33 @@ def init_rnn(
             raise ValueError(f'{op}: proj_size must go with "lstm", got {cell!r}. Leave it out.')
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{op}: dtype must be a float type, got {dtype!r}. Pass jnp.float32.")
-    directions, bound = 2 if bidirectional else 1, 1 / math.sqrt(hidden)
+    if layers > _MAX_LAYERS:
+        raise ValueError(
+            f"{op}: num_layers must be at most {_MAX_LAYERS}, got {layers}. Pass fewer, or join "
+            "the lists of several calls."
+        )
+    directions, rows = 2 if bidirectional else 1, gates * hidden
+
+    def shapes(layer: int) -> list[tuple[int, ...] | None]:
+        inputs, bias = directions * output if layer else features, (rows,) if use_bias else None
+        projection = None if proj_size is None else (output, hidden)
+        return [(rows, inputs), (rows, output), bias, bias, projection]
+
+    count = directions * sum(
+        math.prod(shape) for i in range(layers) for shape in shapes(i) if shape
+    )
+    if count > _MAX_WEIGHTS:
+        raise ValueError(
+            f"{op}: the network must have at most 2**35 = {_MAX_WEIGHTS:,} weights, got {count:,}. "
+            "Pass a smaller input_size, hidden_size, proj_size or num_layers."
+        )
+    bound = 1 / math.sqrt(hidden)
 
     def draw(layer: int, direction: int) -> RNNWeights:
-        bias = (gates * hidden,) if use_bias else None
-        shapes = [
-            (gates * hidden, directions * output if layer else features),
-            (gates * hidden, output),
-            bias,
-            bias,
-            None if proj_size is None else (output, hidden),
-        ]
-        keys = jax.random.split(jax.random.fold_in(key, 2 * layer + direction), len(shapes))
+        keys = jax.random.split(jax.random.fold_in(key, 2 * layer + direction), len(shapes(layer)))
         drawn: list[Any] = [
             shape and jax.random.uniform(k, shape, dtype, -bound, bound)
-            for k, shape in zip(keys, shapes, strict=True)
+            for k, shape in zip(keys, shapes(layer), strict=True)
         ]
         return RNNWeights(*drawn)
 
