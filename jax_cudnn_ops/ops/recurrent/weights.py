@@ -132,24 +132,85 @@ def init_rnn(
 
 
 def as_layers(op: str, weights: Any) -> list[tuple[RNNWeights, ...]]:
-    """One tuple of directions for each layer. A lone `RNNWeights` is one layer."""
-    layers = [weights] if isinstance(weights, RNNWeights) else weights
-    if not isinstance(layers, Sequence) or not layers:
+    """One tuple of directions for each layer. A lone `RNNWeights` is one layer.
+
+    A checkpoint restored with no target has lost its types, so a dict may stand for an `RNNWeights`
+    or a list, and the whole may be the state of one of our NNX or Equinox layers.
+    """
+    if isinstance(weights, Mapping):
+        for name, setting in (("layers", "rngs"), ("weights", "inference")):
+            if _present(weights).keys() - {setting} == {name}:
+                return as_layers(op, weights[name])
+    layers = [weights] if _is_direction(weights) else _as_list(weights)
+    if not layers:
         raise TypeError(
-            f"{op}: weights must be a list with an entry for each layer, got {weights!r:.60}. "
+            f"{op}: weights must be a list with an entry for each layer, got {_outline(weights)}. "
             "Make one with init_rnn or jax_cudnn_ops.convert."
         )
-    result: list[Any] = []
+    result = []
     for index, layer in enumerate(layers):
-        is_pair = isinstance(layer, Sequence) and len(layer) == 2
-        directions = tuple(layer) if is_pair else (layer,)
-        if not all(isinstance(direction, RNNWeights) for direction in directions):
+        directions = [layer] if _is_direction(layer) else _as_list(layer)
+        if len(directions) not in (1, 2) or not all(map(_is_direction, directions)):
             raise TypeError(
                 f"{op}: weights[{index}] must be an RNNWeights or a (forward, backward) pair of "
-                f"them, got {type(layer).__name__}. Wrap the arrays in RNNWeights."
+                f"them, got {_outline(layer)}. Wrap the arrays in RNNWeights."
             )
-        result.append(directions)
+        result.append(tuple(_as_direction(op, index, direction) for direction in directions))
     return result
+
+
+def unbox(value: Any) -> Any:
+    """What a Linen box or an NNX variable holds, also once a checkpoint has made it a dict."""
+    if isinstance(value, Mapping):
+        return unbox(value["value"]) if list(value) == ["value"] else value
+    for method in ("unbox", "get_value"):
+        if hasattr(type(value), method):
+            return unbox(getattr(value, method)())
+    return value
+
+
+def _is_direction(value: Any) -> bool:
+    is_restored = isinstance(value, Mapping) and any(name in value for name in RNNWeights._fields)
+    return is_restored or isinstance(value, RNNWeights)
+
+
+def _as_direction(op: str, layer: int, value: Any) -> RNNWeights:
+    if isinstance(value, RNNWeights):
+        return value
+    given = _present(value)
+    if "w_hh" not in given or given.keys() - RNNWeights._fields:
+        raise ValueError(
+            f"{op}: weights[{layer}] must have w_hh, and no entries but {RNNWeights._fields}, got "
+            f"{list(given)}. Fold any others into those, or remove them."
+        )
+    fields: list[Any] = [given.get(name) for name in RNNWeights._fields]
+    return RNNWeights(*fields)
+
+
+def _as_list(value: Any) -> list[Any]:
+    """The items of a sequence or of a dict with the keys 0, 1, and so on. Otherwise none."""
+    if not isinstance(value, Mapping):
+        return list(value) if isinstance(value, Sequence) else []
+    items = {str(key): item for key, item in value.items()}
+    indices = [str(index) for index in range(len(value))]
+    return [items[index] for index in indices] if items.keys() == set(indices) else []
+
+
+def _present(entries: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The unboxed entries that are not None, which some checkpoints store as an empty container."""
+    unboxed = {name: unbox(value) for name, value in entries.items()}
+    return {
+        name: value
+        for name, value in unboxed.items()
+        if value is not None and (not isinstance(value, Mapping | list | tuple) or value)
+    }
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a mapping with the keys {list(value)!r:.200}"
+    name = type(value).__name__
+    return f"a {name} of length {len(value)}" if isinstance(value, Sequence) else name
 
 
 def _describe(field: str, layer: int, direction: int | None) -> str:
