@@ -40,6 +40,7 @@ nav:
       - layers.md
       - accelerate.md
       - porting.md
+      - weights.md
   - Ops:
       - ops.md
       - convolution.md
