@@ -161,7 +161,9 @@ def test_explain_sees_what_vmap_makes_of_a_call():
 
 
 @pytest.mark.cpu
-def test_explain_sees_the_devices_of_a_sharded_argument():
+def test_explain_sees_the_devices_of_a_sharded_argument(refuse):
+    refuse('"entry":"batch_norm')
+
     def f(x):
         return jco.batch_norm(x)[0]
 

@@ -183,7 +183,7 @@ def _check_mask(value: Any, logits: Shape) -> Array:
         raise ValueError(
             f"{_OP}: mask must not be negative, got {lowest}. Pass an additive mask as bias."
         )
-    return mask != 0
+    return mask.astype(bool)
 
 
 def _check_lengths(name: str, value: Any, batch: Shape) -> Array | None:

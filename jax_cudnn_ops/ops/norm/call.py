@@ -68,6 +68,7 @@ class NormCall:
                 )
         features = tuple(sorted(arguments.axes(op, axis, x.shape)))
         epsilon = arguments.coefficient(op, "epsilon", epsilon)
+        epsilon = epsilon if isinstance(epsilon, float) else epsilon.astype(accumulator(x.dtype))
         call = cls(op, x, features, epsilon, Activation.after(op, activation), residual=residual)
         given = {"scale": scale, "bias": bias}
         return call.with_parameters(**{k: value for k, value in given.items() if value is not None})

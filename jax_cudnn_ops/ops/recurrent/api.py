@@ -242,7 +242,7 @@ def _check_resets(op: str, value: Any, x: Array, network: Network) -> Array:
             f"{op}: resets must go with one direction, got bidirectional weights. "
             "Split the sequences, and pass lengths."
         )
-    return resets != 0
+    return resets.astype(bool)
 
 
 def _check_dropout(op: str, value: Any, key: Any) -> tuple[float, Array | None]:

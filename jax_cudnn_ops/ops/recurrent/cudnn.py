@@ -92,7 +92,7 @@ def _is_persistent(cell: Cell, batch: int, hidden: int, output: int, dtype: np.d
 def _with_padding_input(cell: Cell, x: Array, weights: Any, lengths: Array) -> tuple[Array, Any]:
     """Adds an input that is 1 in padding, where it holds `c` still, or silences a relu."""
     w_ih, (directions, steps, batch, features) = weights.w_ih, x.shape
-    is_padding = jnp.arange(steps)[:, None] >= lengths[None]
+    is_padding = jnp.arange(steps, dtype=lengths.dtype)[:, None] >= lengths[None]
     flags = jnp.broadcast_to(is_padding[None, :, :, None], (directions, steps, batch, 1))
     signs = np.repeat([-1, 1, 0, 0] if cell.kind == "lstm" else [-1], w_ih.shape[1] // cell.gates)
     force = signs * 2.0 ** min(jnp.finfo(x.dtype).maxexp - 2, 60)

@@ -146,8 +146,12 @@ def _update(cell: Cell, gates: Array, kept: Array | None) -> State:
     return State((jnp.tanh if cell.kind == "tanh" else jax.nn.relu)(*values).astype(dtype))
 
 
+def _steps(x: Array) -> Array:
+    return jnp.arange(x.shape[0], dtype=jnp.int32)[:, None]
+
+
 def live_steps(x: Array, lengths: Array | None) -> Array | None:
-    return None if lengths is None else jnp.arange(x.shape[0])[:, None] < lengths[None]
+    return None if lengths is None else _steps(x) < lengths[None]
 
 
 def zero_padding(x: Array, lengths: Array | None) -> Array:
@@ -159,7 +163,7 @@ def _reverse(x: Array, lengths: Array | None) -> Array:
     """Reverses each row within its length, and leaves its padding in place."""
     if lengths is None or x.size == 0:
         return x[::-1]
-    steps = jnp.arange(x.shape[0])[:, None]
+    steps = _steps(x)
     sources = jnp.where(steps < lengths[None], lengths[None] - 1 - steps, steps)
     return jax.vmap(_permute_steps, 1, 1)(x, sources)
 
