@@ -52,10 +52,10 @@ def rewrite(jaxpr: Jaxpr) -> Jaxpr:
         elif is_constant:  # XLA folds it. Flax counts a window's pixels so.
             eqns.append(eqn)
         elif (division := pooling.division_to_mean(eqn, readers[eqn.outvars[0]])) and (
-            mean := _replace(eqn, is_mean=True)
+            mean := _replace(eqn.replace(outvars=division.outvars), is_mean=True)
         ):
             absorbed.add(id(division))
-            eqns.append(mean.replace(outvars=division.outvars))
+            eqns.append(mean)
         else:
             eqns.append(_replace(eqn) or eqn)
     is_same = list(map(id, eqns)) == list(map(id, jaxpr.eqns))
@@ -114,7 +114,7 @@ def _replace(eqn: JaxprEqn, **more: Any) -> JaxprEqn | None:
     if not is_static or sharding.is_half_manual(avals):
         return None
     params, log = tuple({**eqn.params, **more}.items()), active_log.value
-    with eqn.ctx.manager:
+    with eqn.ctx.manager, jax.disable_jit(False):
         found = _replacement(eqn.primitive.name, avals, params, settings.ambient.value)
         if found is None:
             return None
@@ -141,5 +141,12 @@ def _replacement(name: str, avals: tuple[Any, ...], params: Any, options: settin
 
     (record,) = trace_with_records(accelerated, *inputs)
     with active_log(None):
-        is_taken = record.decision().implementation != "xla"
-        return (accelerated, _as_jit(accelerated, avals)) if is_taken else None
+        if record.decision().implementation == "xla":
+            return None
+        call = _as_jit(accelerated, avals)
+    # An op may promote where `lax` does not, as a mean of integers does.
+    return (accelerated, call) if _type(call.outvars[0].aval) == _type(output) else None
+
+
+def _type(aval: Any) -> tuple[Any, ...]:
+    return aval.shape, aval.dtype, aval.weak_type

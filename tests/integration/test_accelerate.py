@@ -147,6 +147,26 @@ def test_a_sum_is_exact_and_a_mean_is_one_op():
         assert ("divide" in lower_for_cuda(jco.accelerate(f), X)) == divides
 
 
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: lax.div(window(x.astype(int), lax.add), 2),
+        lambda x: window(jnp.where(x > 0, 1.0, 2.0)),
+        lambda x: window(jnp.where(x > 0, 1.0, 2.0), lax.add) / 2,
+        lambda x: window(jnp.where(x > 1, jnp.nan, jnp.where(x < 0, -jnp.inf, x))),
+        lambda x: window(jnp.where(x > 1, jnp.inf, x), lax.add) / 2,
+        lambda x: jax.grad(lambda x: window(x, shape=(1, 3, 1), padding="SAME").sum())(x // 9),
+        lambda x: conv(x, W, lhs_dilation=(2,), precision=("highest", "default")),
+    ],
+    ids=["integers", "weak", "weak mean", "NaN", "infinite", "ties", "two precisions"],
+)
+def test_a_replacement_keeps_the_type_and_special_values(f):
+    found, expected = jax.jit(jco.accelerate(f))(3 * X), jax.jit(f)(3 * X)
+    assert jax.typeof(found) == jax.typeof(expected)
+    assert_close(found, expected, 1e-2)
+
+
 @pytest.mark.parametrize(
     "f",
     [
@@ -162,6 +182,8 @@ def test_a_sum_is_exact_and_a_mean_is_one_op():
         lambda x, w: conv(x[:0], w, lhs_dilation=(2,)),
         lambda x, w: window(x, lax.min),
         lambda x, w: window(x.astype(int), lax.add),
+        lambda x, w: lax.div(window(x.astype(int), lax.add), 2),
+        lambda x, w: window(x + 0j, lax.add) / 2,
         lambda x, w: window(x, window_dilation=(1, 2, 1)),
         lambda x, w: window(x, base_dilation=(1, 2, 1)),
         lambda x, w: window(x, padding=[(0, 0), (-1, 0), (0, 0)]),

@@ -19,8 +19,9 @@ def division_to_mean(eqn: JaxprEqn, readers: Sequence[JaxprEqn | None]) -> Jaxpr
     match readers:
         case [JaxprEqn(primitive=lax.div_p, invars=[_, Literal(val=divisor)]) as division]:
             is_sum = eqn.primitive is lax.reduce_window_sum_p
-            if is_sum and float(divisor) == math.prod(eqn.params["window_dimensions"]):
-                return division
+            if is_sum and np.ndim(divisor) == 0:
+                size = math.prod(eqn.params["window_dimensions"])
+                return division if np.asarray(divisor).item() == size else None
     return None
 
 
