@@ -1,28 +1,25 @@
 """`accelerate`: traces a function, and gives the work that XLA does slowly to our ops."""
 
-import functools
-import sys
-import types
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+import inspect
+from typing import Any, TypeVar, cast
 
 import jax
 
-from jax_cudnn_ops.rewrite.jaxprs import rewrite
+from jax_cudnn_ops.rewrite import frameworks, jitted, models, tracing
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+F = TypeVar("F")
 
 
-def accelerate(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def accelerate(f: F) -> F:
     """Returns `f` with its pools, and transposed, depthwise and dilated convolutions, on our ops.
 
-    Each call traces `f`, so put `jax.jit` around the result. What is not recognised, or is faster
-    on XLA, stays as it was. `explain` lists what is replaced.
+    Nothing else changes: the result has the interface, the variables and the effects of `f`. Each
+    call traces `f`, so put `jax.jit` around it. What is not recognised, or is faster on XLA, stays
+    as it was. `explain` lists what is replaced.
 
     Args:
-        f: any function that JAX can trace, such as a model or a whole training step. It gets its
-            arguments as they were passed, so they need not be arrays.
+        f: a function, jitted or not, such as a loss or a whole training step; a model of Linen,
+            NNX, Equinox, Haiku or Keras, or its class; or the result of `hk.transform`.
 
     Examples:
         >>> def pool(x):
@@ -33,59 +30,28 @@ def accelerate(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         >>> [entry.op for entry in jco.explain(jco.accelerate(pool), x)]
         ['max_pool']
     """
-    if not callable(f):
+    return cast(F, _accelerate(f))
+
+
+def _accelerate(f: Any) -> Any:
+    if isinstance(f, type):
+        if framework := frameworks.of(f):
+            return models.subclass(f, framework)
         raise TypeError(
-            f"accelerate: f must be callable, got {type(f).__name__}. "
-            "Pass the function, and call what comes back."
+            "accelerate: a class must be a model of Linen, NNX, Equinox, Haiku or Keras, "
+            f"got {f.__name__}. Pass an instance of it, or decorate its method."
         )
-
-    @functools.wraps(f, updated=())
-    def accelerated(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if isinstance(f, types.MethodType):  # Its object may be one that NNX changes.
-            return _run_with_nnx_state((f.__func__, (f.__self__, *args), kwargs))
-        return _run_with_nnx_state((f, args, kwargs))
-
-    return accelerated
-
-
-def _run_with_nnx_state(call: Any) -> Any:
-    """Flax NNX refuses changes to an object from inside a trace, so copies take them."""
-    nnx: Any = sys.modules.get("flax.nnx")
-
-    def is_mutable(x: Any) -> bool:
-        return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
-
-    leaves, structure = jax.tree.flatten(call, is_mutable)
-    objects = {i: leaf for i, leaf in enumerate(leaves) if is_mutable(leaf)}
-    if not objects:
-        return _run(functools.partial(call[0], *call[1], **call[2]))
-    graph, state = nnx.split(objects)
-
-    def on_copies() -> Any:
-        copies = nnx.merge(graph, state, copy=True)
-        f, args, kwargs = jax.tree.unflatten(
-            structure, [copies.get(i, x) for i, x in enumerate(leaves)]
-        )
-        return f(*args, **kwargs), nnx.state(copies)
-
-    result, changed = _run(on_copies)
-    nnx.update(objects, changed)
-    return result
-
-
-def _run(f: Callable[[], Any]) -> Any:
-    """`f()`, rewritten. Of the result, only the leaves that were computed go through the trace."""
-    leaves: list[Any] = []
-    structures = []
-
-    def computed() -> dict[int, Any]:
-        found, structure = jax.tree.flatten(f())
-        structures.append(structure)
-        leaves.extend(None if isinstance(x, jax.core.Tracer) else x for x in found)
-        return {i: x for i, x in enumerate(found) if isinstance(x, jax.core.Tracer)}
-
-    traced, places = jax.make_jaxpr(computed, return_shape=True)()
-    values = jax.core.eval_jaxpr(rewrite(traced.jaxpr), traced.consts)
-    for i, value in zip(sorted(places), values, strict=True):
-        leaves[i] = value
-    return jax.tree.unflatten(structures[0], leaves)
+    if jitted.is_jitted(f):
+        return jitted.rejit(f)
+    if framework := frameworks.of(type(f)):
+        return models.instance(f, framework)
+    if hasattr(f, "_replace") and hasattr(f, "apply"):  # Haiku's pair of `init` and `apply`.
+        return f._replace(apply=jax.tree.map(_accelerate, f.apply))
+    if inspect.isfunction(f) or inspect.ismethod(f):
+        return tracing.wrap(f)
+    if callable(f):
+        return models.Accelerated(f)
+    raise TypeError(
+        f"accelerate: f must be callable or a model, got {type(f).__name__}. "
+        "Pass the function, and call what comes back."
+    )
