@@ -50,19 +50,19 @@ class Conv(nnx.Conv):
         activation: str | None = None,
     ) -> Array:
         """`activation(conv(inputs) + residual)`, for `inputs (*batch, *spatial, in_features)`."""
-        kernel = self.kernel[...]
         is_plain = (
-            self.conv_general_dilated is lax.conv_general_dilated
+            _is_jaxs_own(self.conv_general_dilated)
             and self.preferred_element_type is None
             and out_sharding is None
             and np.all(np.equal(self.input_dilation or 1, 1))
             and (not isinstance(self.padding, str) or self.padding in ("SAME", "VALID"))
             and 1 <= len(self.kernel_size) <= 3
-            and (self.mask is None or self.mask.shape == kernel.shape)
+            and (self.mask is None or self.mask.shape == self.kernel.shape)
         )
-        if self.mask is not None and is_plain:
-            kernel = kernel * self.mask
-        promoted: Any = self.promote_dtype((inputs, kernel, _value(self.bias)), dtype=self.dtype)
+        if is_plain:
+            kernel = self.kernel[...] if self.mask is None else self.kernel[...] * self.mask
+            arrays = inputs, kernel, _value(self.bias)
+            promoted: Any = self.promote_dtype(arrays, dtype=self.dtype)
         if not (is_plain and _are_floats(*promoted)):
             more = () if out_sharding is None else (out_sharding,)
             return _finish(jco.accelerate(super().__call__)(inputs, *more), residual, activation)
@@ -129,7 +129,8 @@ class BatchNorm(nnx.BatchNorm):
             return jco.batch_norm_inference(x, mean, var, scale, bias, **options).astype(dtype)
         y, mean, var = jco.batch_norm(x, scale, bias, axis_name=self.axis_name, **options)
         for running, found in [(self.mean, mean), (self.var, var)]:
-            running[...] = self.momentum * running[...] + (1 - self.momentum) * found
+            average = self.momentum * running[...] + (1 - self.momentum) * found
+            running[...] = lax.stop_gradient(average)
         return y.astype(dtype)
 
 
@@ -305,8 +306,12 @@ class _Recurrent(nnx.Module):
     def _run(self, x: ArrayLike, state: Any, **keywords: Any) -> Any:
         if self.rngs is not None and not self.deterministic:
             keywords |= dict(dropout_rate=self.dropout_rate, key=self.rngs())
+        # An LSTM's `c` and a GRU's state accumulate, so they keep their own dtype.
+        if isinstance(state, LSTMState):
+            state = state._replace(h=_cast(state.h, self.dtype))
         return getattr(jco, self._cell)(
-            *_cast((arguments.array(self._cell, "x", x), self.weights, state), self.dtype),
+            *_cast((arguments.array(self._cell, "x", x), self.weights), self.dtype),
+            state,
             time_major=self.time_major,
             precision=self.precision,
             **keywords,
@@ -369,6 +374,14 @@ def _value(parameter: nnx.Param | None) -> Array | None:
 
 def _cast(arrays: Any, dtype: DTypeLike | None) -> Any:
     return arrays if dtype is None else jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
+
+
+def _is_jaxs_own(convolve: Any) -> bool:
+    """Whether it is `lax`'s function, unpatched. Qwix keeps the function and swaps its code."""
+    code, own = getattr(convolve, "__code__", None), lax.conv_dimension_numbers.__code__
+    return convolve is lax.conv_general_dilated and (
+        code is not None and code.co_filename == own.co_filename
+    )
 
 
 def _are_floats(*arrays: Array | None) -> bool:

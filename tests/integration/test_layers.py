@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
 import jax
@@ -11,6 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax import lax
+from support import emulator
 from support.harness import (
     TOLERANCES,
     assert_close,
@@ -192,6 +195,72 @@ def test_checkpoints_and_modes(writer, reader, tmp_path):
         assert len(targets(lower_for_cuda(lambda model: model(x), ours))) == len(ours.layers)
 
 
+@pytest.mark.parametrize(
+    "transform", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.vmap(f)(x[None])]
+)
+def test_layers_can_be_closed_over(transform):
+    def apply(library):
+        layers = model(library)
+        layers.layers.append(library.Conv(8, 8, 3, padding="CAUSAL", rngs=nnx.Rngs(0)))
+        layers.eval()
+        with jax.checking_leaks(), emulator.mode(None):
+            return jax.jit(transform(lambda x: layers(x)))(x)
+
+    x = normal(SIGNALS)
+    assert_close(apply(jco.nnx), apply(nnx), 1e-4)
+
+
+def test_running_statistics_have_no_gradient():
+    def mean_after(x):
+        (layer := jco.nnx.BatchNorm(8, rngs=nnx.Rngs(0)))(x)
+        return layer.mean[...].sum()
+
+    assert not jax.jit(jax.grad(mean_after))(normal(SIGNALS)).any()
+
+
+def test_a_layer_undoes_no_other_threads_update():
+    layer = jco.nnx.ConvTranspose(8, 8, 2, 2, rngs=nnx.Rngs(0))
+    promote, ones = layer.promote_dtype, jnp.ones(8)
+
+    def update_meanwhile(*args, **kwargs):
+        with ThreadPoolExecutor() as threads:
+            threads.submit(layer.bias.set_value, ones).result()
+        return promote(*args, **kwargs)
+
+    layer.promote_dtype = update_meanwhile
+    layer(normal(SIGNALS))
+    assert layer.bias[...].all()
+
+
+@pytest.mark.parametrize("patched", ["name", "code"])
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
+def test_a_patch_of_lax_acts_as_on_flax_and_is_not_kept(name, patched, monkeypatch):
+    """Qwix swaps the function's code, which reaches the default that Flax's layer has bound."""
+    original = lax.conv_general_dilated
+    unpatched = types.FunctionType(
+        original.__code__, original.__globals__, "f", original.__defaults__
+    )
+
+    def negated(*args, **kwargs):
+        return -_unpatched(*args, **kwargs)  # noqa: F821
+
+    width = 3 + 2 * (patched == "code")  # One that no cache has seen.
+    ours, flax = (build(library, name, 8, width, 3, 2) for library in (jco.nnx, nnx))
+    x = normal(SIGNALS)
+    with emulator.mode(None):  # It calls the patched function itself.
+        before = flax(x)
+        with monkeypatch.context() as patch:
+            if patched == "name":
+                patch.setattr(lax, "conv_general_dilated", lambda *a, **k: -unpatched(*a, **k))
+            else:
+                patch.setitem(original.__globals__, "_unpatched", unpatched)
+                patch.setattr(original, "__code__", negated.__code__)
+            assert np.allclose(flax(x), before) == (patched == "name")
+            assert_close(ours(x), flax(x), 4e-5)
+            jco.conv(x, flax.kernel[...], flax.bias[...], strides=2)  # Fills the caches.
+        assert_close(ours(x), before, 4e-5)
+
+
 def test_batch_norm_across_a_named_axis():
     """No kernel does this, so it is the reference's."""
 
@@ -226,6 +295,18 @@ def test_nnx_recurrent_layers(name):
     expected = getattr(jco, name.lower())(x, weights, lengths=lengths, implementation="xla")
     assert_same_trees(apply(layer), expected)
     assert targets(lower_for_cuda(lambda layer: layer(x), layer))
+
+
+@pytest.mark.cpu
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_a_state_that_accumulates_is_not_rounded(name, monkeypatch):
+    monkeypatch.setattr(jco, name.lower(), lambda *arrays, **_: arrays)
+    layer, h = getattr(jco.nnx, name)(8, 6, rngs=nnx.Rngs(0), **BFLOAT16), jnp.ones((1, 4, 6))
+    *rounded, last = jax.tree.leaves(
+        layer(normal(SIGNALS), h if name == "GRU" else jco.LSTMState(h, h))
+    )
+    assert ({x.dtype.name for x in rounded}, last.dtype) == ({"bfloat16"}, jnp.float32)
 
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])
