@@ -11,14 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_cudnn_ops.core.dtypes import accumulator
+
 Shape = tuple[int, ...]
+
+_INT32 = np.iinfo(np.int32)
 
 
 def array(op: str, name: str, value: Any) -> Array:
     """Converts to a JAX array. A Python scalar stays weakly typed."""
     try:
         converted = value if value is None or isinstance(value, Array) else jnp.asarray(value)
-    except (TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         converted = None
     if converted is None or not is_numeric(converted.dtype):
         raise TypeError(
@@ -49,21 +53,52 @@ def scalar(op: str, name: str, value: Any) -> Array:
     return converted
 
 
-def integers(op: str, name: str, value: Any) -> Array:
-    """Converts to int32. Values past its range go to its ends, where a cast would wrap them."""
-    limits = np.iinfo(np.int32)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.dtype.itemsize == 8:
-        value = np.clip(value, max(limits.min, np.iinfo(value.dtype).min), limits.max)
-    converted = array(op, name, value)
-    if converted.size and not jnp.issubdtype(converted.dtype, jnp.integer):
+def numbers(op: str, name: str, value: Any) -> Array | np.ndarray:
+    """As `real`, but NumPy arrays and lists stay on the host, with all their 64 bits."""
+    known = None if isinstance(value, Array) else _on_host(value)
+    return real(op, name, value) if known is None else known
+
+
+def integers(op: str, name: str, value: Any, *, most: Any = 2**24, paddings: Any = 0) -> Array:
+    """Converts whole numbers of any type to int32. Those past its range go to its ends.
+
+    A traced float cannot be checked. It is rounded up, so that `i < length` keeps its meaning, and
+    NaN becomes 0.
+
+    Args:
+        op: the function's name.
+        name: the argument's.
+        value: lengths or labels.
+        most: the caller treats all values from this one up alike, so their type may round them.
+        paddings: non-zero at the places that may hold anything.
+    """
+    given = numbers(op, name, value)
+    xp: Any = jnp if isinstance(given, Array) else np
+    if jnp.issubdtype(given.dtype, jnp.floating):
+        known, skipped = _on_host(given), _on_host(paddings)
+        checked = None if known is None or skipped is None else known[skipped == 0]
+        _check_whole(op, name, checked, given.dtype, most)
+        whole = xp.nan_to_num(xp.ceil(given.astype(accumulator(given.dtype))))
+        given = xp.clip(whole, -(2.0**31), 2.0**31 - 128)  # The last float32 inside int32.
+    elif given.dtype == jnp.uint32 or given.dtype.itemsize == 8:
+        given = xp.clip(given, 0 if given.dtype.kind == "u" else _INT32.min, _INT32.max)
+    return jnp.asarray(given.astype(np.int32))
+
+
+def mask(op: str, name: str, value: Any) -> Array:
+    """Where an array of any dtype is not zero."""
+    return jnp.asarray(numbers(op, name, value).astype(bool))
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    """A static bool. None, 0 and 1 will do, but not a string, whose truth says nothing."""
+    known = _on_host(False if value is None else value)
+    if known is None or known.shape or known not in (0, 1):
         raise TypeError(
-            f"{op}: {name} must hold integers, got {converted.dtype}. Cast it with .astype(int)."
+            f"{op}: {name} must be a static bool, got {_describe(value)}. "
+            "Pass True or False, and under jit mark it static."
         )
-    if converted.dtype == jnp.uint32 or converted.dtype.itemsize == 8:
-        converted = jnp.clip(
-            converted, 0 if converted.dtype.kind == "u" else limits.min, limits.max
-        )
-    return converted.astype(jnp.int32)
+    return bool(known)
 
 
 def real(op: str, name: str, value: Any) -> Array:
@@ -218,6 +253,35 @@ def inexact(x: Array) -> Array:
 @functools.cache
 def inexact_dtype(dtype: np.dtype) -> np.dtype:
     return jax.eval_shape(jnp.sqrt, jax.ShapeDtypeStruct((), dtype)).dtype
+
+
+def _on_host(value: Any) -> np.ndarray | None:
+    """The real numbers that `value` holds, if they are known while tracing."""
+    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+        return None
+    try:
+        known = np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    return known if is_numeric(known.dtype) and known.dtype.kind != "c" else None
+
+
+def _check_whole(op: str, name: str, values: np.ndarray | None, dtype: np.dtype, most: Any) -> None:
+    """Of floats. With no `values`, their type must hold every whole number that matters."""
+    exact = 2 ** (jnp.finfo(dtype).nmant + 1)
+    may_be_rounded = exact < (most if isinstance(most, int) else 2**24)
+    if values is not None:
+        values = values.astype(np.float64)
+        if (wrong := values[~np.isfinite(values) | (values != np.floor(values))]).size:
+            raise ValueError(
+                f"{op}: {name} must hold whole numbers, got {wrong[0]}. Round them first."
+            )
+        may_be_rounded &= bool(np.any(values >= exact))
+    if may_be_rounded:
+        raise TypeError(
+            f"{op}: {name} must have a type that holds them exactly, got {dtype}, which rounds "
+            f"whole numbers over {exact}. Make them int32 from the start."
+        )
 
 
 def _is_real_scalar(value: Any) -> bool:

@@ -107,10 +107,10 @@ def divisive_norm(
             f"{op}: means must broadcast to x {x.shape}, got {means.shape}. Pass one per place."
         )
     energy = _Energy.parse(op, size, alpha, beta, k)
+    at = 1 if arguments.flag(op, "channels_first", channels_first) else -1
     context = choose(op, implementation, DIVISIVE_BACKENDS, [x], energy)
 
     def normalise(x: Array, means: Array, traced: dict[str, Any]) -> Array:
-        at = 1 if channels_first else -1
         operands = [
             jnp.moveaxis(jnp.broadcast_to(a, x.shape).astype(accumulator(x.dtype)), at, 1)
             for a in sharding.vary_together([x, means])

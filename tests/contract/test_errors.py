@@ -1,6 +1,7 @@
 """Bad input is refused at trace time, with the rule, what was received and the fix."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,14 @@ def recurrent(cell="lstm", op=None, data=x[0], change=lambda w: w, sizes=(), **o
 BAD_CALLS = [
     (ValueError, r"logits must have shape \(batch", lambda: ctc(x[0, 0])),
     (TypeError, "logits must be real", lambda: ctc(1j * x[0])),
-    (TypeError, "labels must hold integers", lambda: ctc(labels=1.0 * LABELS)),
+    (ValueError, "whole numbers, got 1.5", lambda: ctc(labels=1.5 * LABELS, ends=0 * LABELS)),
+    (TypeError, "labels must be real", lambda: ctc(labels=1j * LABELS)),
+    (TypeError, "impossible_loss must be real", lambda: ctc(impossible_loss=1j)),
+    (ValueError, "whole numbers, got nan", lambda: jco.lengths_to_paddings([np.nan], 4)),
+    (ValueError, "whole numbers, got inf", lambda: jco.lengths_to_paddings(np.inf, 4)),
+    (ValueError, "got 2.000000001", lambda: jco.lengths_to_paddings([2 + 1e-9], 4)),
+    (TypeError, "over 256", lambda: jco.lengths_to_paddings(np.array(257, "bfloat16"), 300)),
+    (TypeError, "over 2048", lambda: jco.lengths_to_paddings(jnp.ones(1, "float16"), 2049)),
     (ValueError, r"labels must have shape \(4, length\)", lambda: ctc(labels=LABELS.T)),
     (ValueError, "use lengths_to_paddings", lambda: ctc(frames=np.full(4, 6))),
     (ValueError, r"label_paddings must have shape \(4, 2\)", lambda: ctc(ends=LABELS.T)),
@@ -63,7 +71,7 @@ BAD_CALLS = [
         r"lengths must have shape \(6,\)",
         lambda: recurrent(lengths=[1] * 4, time_major=True),
     ),
-    (TypeError, "lengths must hold integers", lambda: recurrent(lengths=np.ones(4))),
+    (ValueError, "lengths must hold whole", lambda: recurrent(lengths=np.full(4, 1.5))),
     (ValueError, r"resets must have shape \(4, 6\)", lambda: recurrent(resets=x[0])),
     (
         ValueError,
@@ -173,6 +181,34 @@ def test_bad_input(kind, pattern, call):
     with pytest.raises(kind, match=pattern) as caught:
         jax.eval_shape(call)
     assert re.match(r"\w+: .+, got .+\. [A-Z].+\.$", str(caught.value))
+
+
+FLAGS = [
+    ("keepdims", partial(jco.band_mean, x)),
+    ("keepdims", partial(jco.item_mean, x)),
+    ("keepdims", partial(jco.reduce, x, "max")),
+    ("flip_kernel", partial(jco.conv, x, KERNEL)),
+    ("count_include_pad", partial(jco.avg_pool, x, (2, 2))),
+    ("align_corners", partial(jco.affine_grid, x[:, 0, :2, :3], (2, 2))),
+    ("align_corners", partial(jco.grid_sample, x, x[..., :2])),
+    ("channels_first", partial(jco.grid_sample, x, x[..., :2])),
+    ("channels_first", partial(jco.conv, x, KERNEL)),
+    ("channels_first", partial(jco.max_pool, x, (2, 2))),
+    ("channels_first", partial(jco.space_to_depth, x, 2)),
+    ("channels_first", partial(jco.divisive_norm, x, 3)),
+]
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(("name", "op"), FLAGS)
+def test_a_flag_is_a_static_bool(name, op):
+    for value in ("False", [False], 2):
+        with pytest.raises(TypeError, match=f"{name} must be a static bool"):
+            jax.eval_shape(partial(op, **{name: value}))
+    with pytest.raises(TypeError, match=f"{name} must be a static bool"):
+        jax.eval_shape(op, **{name: False})
+    programs = {str(jax.make_jaxpr(partial(op, **{name: x}))()) for x in (False, np.False_, 0)}
+    assert len(programs) == 1
 
 
 def test_band_bias_suggests_channels_first():

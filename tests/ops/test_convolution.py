@@ -217,6 +217,23 @@ def test_im2col_is_jaxs_and_copies_exactly(implementation):
     assert jco.im2col(np.ones((3, 1), int), (2,), implementation="auto").dtype == np.int32
 
 
+@skip_auto
+def test_same_lower_pads_more_at_the_start(implementation):
+    x, kernel, window = normal((2, 5, 6, 3)), normal((2, 3, 3, 3), seed=1), (2, 3)
+    geometry = dict(dimension_numbers=PIXELS, precision=lax.Precision.HIGHEST)
+    options = dict(strides=(1, 2), padding="same_lower")
+
+    def expected(x):
+        return lax.conv_general_dilated(x, kernel, (1, 2), "SAME_LOWER", **geometry)
+
+    y = conv(x, kernel, **options)
+    assert_close(y, expected(x))
+    transposed = jco.conv_transpose(y, kernel, precision="highest", **options)
+    assert_close(transposed, jax.linear_transpose(expected, x)(y)[0])
+    patches = lax.conv_general_dilated_patches(x, window, (1, 2), "SAME_LOWER", **geometry)
+    assert_close(jco.im2col(x, window, **options), patches)
+
+
 def test_batch_of_65536(cudnn):
     check_against_the_reference(conv, [normal((65_536, 2, 1)), normal((1, 1, 2))], 1e-4)
 

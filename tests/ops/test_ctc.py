@@ -108,6 +108,40 @@ def test_padded_frames_lie_anywhere_and_hold_anything(implementation):
     assert not spoilt[1][gaps].any()
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "uint8", "int64"])
+def test_labels_and_paddings_of_any_type(dtype):
+    logits, rest = normal((1, 4, 3)), ([[0, 0, 0, 1]], [[1, 2, 0]], [[0, 0, 1]])
+    expected = optax.ctc_loss(logits, *map(np.array, rest))
+    rest = [np.array(x, dtype) for x in rest]
+    assert_close(jco.ctc_loss(logits, *rest), expected)
+    assert_close(jco.ctc_loss(logits, *(x.tolist() for x in rest)), expected)
+    assert_close(jax.jit(jco.ctc_loss)(logits, *rest), expected)
+
+
+def test_labels_that_are_not_whole():
+    """In padding they are harmless. Elsewhere a known one is an error, and a traced one invalid."""
+    logits, frames = np.zeros((4, 2, 3), "f"), np.zeros((4, 2))
+    labels, ends = np.float32([[1, 1.5], [1, np.nan], [1, np.inf], [1, 2]]), np.tile([0, 1], (4, 1))
+    assert_close(jco.ctc_loss(logits, frames, labels, ends), np.full(4, np.log(3)))
+    with pytest.raises(ValueError, match=r"whole numbers, got 1\.5"):
+        jco.ctc_loss(logits, frames, jnp.asarray(labels), 0 * ends)
+    losses, gradient = losses_and_gradient(logits, frames, labels, 0 * ends)
+    assert_close(losses, [np.nan, np.nan, np.nan, np.log(9)])
+    assert not gradient[:3].any()
+
+
+def test_lengths_of_any_type():
+    def count(lengths, size=4):
+        return (paddings(lengths, size) == 0).sum(-1).tolist()
+
+    assert count([2.0, 1e30, -1e30]) == count([2, 2**32 + 1, -(2**32) + 1]) == [2, 4, 0]
+    assert count(np.array([255], "bfloat16"), 300) == [255]
+    traced = jax.jit(partial(paddings, size=4))
+    for dtype in ("float32", "bfloat16"):
+        lengths = np.array([2, 2.5, 1e30, np.inf, -np.inf, np.nan], dtype)
+        np.testing.assert_array_equal(traced(lengths) == 0, np.arange(4) < wide(lengths)[:, None])
+
+
 @skip_auto
 def test_a_nan_logit_shows_in_its_row(implementation):
     logits = normal((3, 4, 5))

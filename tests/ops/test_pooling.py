@@ -65,7 +65,7 @@ def test_ties_go_row_by_row(x, dx, implementation):
 def test_any_window_is_flaxs(rank, kind, data):
     window, strides = (data.draw(st.tuples(*[st.integers(1, 4)] * rank)) for _ in range(2))
     pairs = st.tuples(*(st.tuples(*[st.integers(0, size - 1)] * 2) for size in window))
-    rest = [window, strides, data.draw(st.sampled_from(["SAME", "VALID"]) | pairs)]
+    rest = [window, strides, data.draw(st.sampled_from(["SAME", "SAME_LOWER", "VALID"]) | pairs)]
     rest += [False] * (kind == "excluding")
     x = normal((*data.draw(st.sampled_from([(), (2,)])), *[5] * rank, 3))
     name = "max_pool" if kind == "max" else "avg_pool"

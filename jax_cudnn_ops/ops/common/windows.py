@@ -15,6 +15,8 @@ Pairs = tuple[tuple[int, int], ...]
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 
+SAME = ("SAME", "SAME_LOWER")  # An odd pixel of padding goes after the data, or before it.
+
 
 @dataclasses.dataclass(frozen=True)
 class Images:
@@ -33,7 +35,7 @@ class Images:
                 f"got {x.shape}. For one channel add an axis of size 1."
             )
         batch, rest = x.shape[: -rank - 1], x.shape[-rank - 1 :]
-        if channels_first:
+        if arguments.flag(op, "channels_first", channels_first):
             return cls(batch, rest[1:], rest[0], True)
         return cls(batch, rest[:-1], rest[-1], False)
 
@@ -74,7 +76,7 @@ class Window:
         dilation = per_axis(op, "dilation", dilation, len(shape))
         window = cls(shape, strides, dilation, ((0, 0),) * len(shape), sizes)
         if isinstance(padding, str):
-            name = arguments.choice(op, "padding", padding.upper(), ("SAME", "VALID"))
+            name = arguments.choice(op, "padding", padding.upper(), (*SAME, "VALID"))
             pairs = tuple(lax.padtype_to_pads(sizes, window.spans, strides, name))
         else:
             pairs = tuple(_pair(op, item) for item in _spread(op, "padding", padding, len(shape)))

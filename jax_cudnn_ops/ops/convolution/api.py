@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_cudnn_ops.core import Backend, Implementation, arguments, choose
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
-from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis, Window, per_axis
+from jax_cudnn_ops.ops.common.windows import SAME, Images, Padding, PerAxis, Window, per_axis
 from jax_cudnn_ops.ops.convolution import cudnn, primitives
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.pointwise.activation import activate
@@ -45,7 +45,8 @@ def conv(
         kernel: `(*window, C_in / groups, C_out)`.
         bias: `(C_out,)`.
         strides: an int, or one for each spatial axis.
-        padding: `"SAME"`, `"VALID"`, an int, or for each axis an int or a `(low, high)` pair.
+        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, an int, or for each axis an int or a
+            `(low, high)` pair.
         dilation: the spacing of the kernel's entries, given as `strides` is.
         groups: the number of independent groups of channels.
         residual: an array of the result's shape.
@@ -76,6 +77,7 @@ def conv(
                 "Broadcast it, or check strides and padding."
             )
     function = Activation.after(op, activation)
+    flip_kernel = arguments.flag(op, "flip_kernel", flip_kernel)
     dtype = _result_dtype(x, kernel, bias, residual)
     convolution = Convolution(window, groups, arguments.precision(op, precision))
     case = per_group == 1 < groups, window.strides, window.dilation
@@ -178,10 +180,10 @@ def _transposed(window: Window, padding: Any, output_padding: Any) -> Window:
     """The window whose output has the sizes of this one's input."""
     op, rank = "conv_transpose", len(window.shape)
     extra = per_axis(op, "output_padding", output_padding, rank, minimum=0)
-    if isinstance(padding, str) and padding.upper() == "SAME":
+    if isinstance(padding, str) and padding.upper() in SAME:
         if any(extra):
             raise ValueError(
-                f'{op}: output_padding must be 0 with "SAME", got {output_padding}. '
+                f"{op}: output_padding must be 0 with {padding!r}, got {output_padding}. "
                 "Pass padding as numbers."
             )
         sizes = tuple(n * stride for n, stride in zip(window.sizes, window.strides, strict=True))

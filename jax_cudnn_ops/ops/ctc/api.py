@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import Backend, Context, Implementation, Op, arguments, choose, sharding
+from jax_cudnn_ops.core import (
+    Backend,
+    Context,
+    Implementation,
+    Op,
+    Shape,
+    arguments,
+    choose,
+    sharding,
+)
 from jax_cudnn_ops.ops.ctc import cudnn, reference
 from jax_cudnn_ops.ops.ctc.reference import NEVER
 
@@ -37,9 +46,9 @@ def ctc_loss(
         logits: `(B, T, classes)`, before the softmax.
         logit_paddings: `(B, T)`, non-zero at frames to skip. They may lie anywhere, hold anything,
             and get zero gradient.
-        labels: `(B, L)` integers. A row with one outside the classes, or equal to `blank_id`, gets
-            NaN and zero gradient.
-        label_paddings: `(B, L)`, non-zero after the end of each row's label.
+        labels: `(B, L)` whole numbers of any type. A row with one that is not a class, or that
+            equals `blank_id`, gets NaN and zero gradient.
+        label_paddings: `(B, L)`, non-zero at labels to skip. They too may hold anything.
         blank_id: the class of the blank.
         impossible_loss: for a row that no alignment fits. Its gradient is zero.
 
@@ -50,23 +59,20 @@ def ctc_loss(
     """
     op = "ctc_loss"
     logits = arguments.inexact(arguments.real(op, "logits", logits))
-    labels = arguments.integers(op, "labels", labels)
     if logits.ndim != 3 or logits.shape[2] == 0:
         raise ValueError(
             f"{op}: logits must have shape (batch, frames, classes), got {logits.shape}. "
             "For one sequence add a batch axis with logits[None]."
         )
-    if labels.ndim != 2 or labels.shape[0] != logits.shape[0]:
-        raise ValueError(
-            f"{op}: labels must have shape ({logits.shape[0]}, length) to match logits "
-            f"{logits.shape}, got {labels.shape}. Put the batch first, and pad to one length."
-        )
+    labels, is_label = _check_labels(labels, label_paddings, logits.shape)
     operands = (
         logits,
-        _check_paddings("logit_paddings", logit_paddings, logits.shape[:2]),
+        ~_check_paddings("logit_paddings", logit_paddings, logits.shape[:2]),
         labels,
-        _check_paddings("label_paddings", label_paddings, labels.shape),
-        arguments.scalar(op, "impossible_loss", impossible_loss),
+        is_label,
+        arguments.scalar(
+            op, "impossible_loss", arguments.real(op, "impossible_loss", impossible_loss)
+        ),
     )
     blank, classes = arguments.integer(op, "blank_id", blank_id), logits.shape[2]
     if not -classes <= blank < classes:
@@ -88,21 +94,36 @@ def lengths_to_paddings(lengths: ArrayLike, size: int) -> Array:
          [0. 0. 0.]]
     """
     op = "lengths_to_paddings"
-    lengths = arguments.integers(op, "lengths", lengths)
     size = arguments.size(op, "size", size)
+    lengths = arguments.integers(op, "lengths", lengths, most=size)
     positions = lax.broadcasted_iota(jnp.int32, (*(1,) * lengths.ndim, size), lengths.ndim)
     return (positions >= lengths[..., None]).astype(jnp.float32)
 
 
-def _check_paddings(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    """Returns where there is no padding."""
-    paddings = arguments.array("ctc_loss", name, value)
+def _check_labels(value: Any, paddings: Any, logits: Shape) -> tuple[Array, Array]:
+    """Returns the labels, with -1 for a traced one that is not whole, and where they count."""
+    op = "ctc_loss"
+    given = arguments.numbers(op, "labels", value)
+    if given.ndim != 2 or given.shape[0] != logits[0]:
+        raise ValueError(
+            f"{op}: labels must have shape ({logits[0]}, length) to match logits {logits}, "
+            f"got {given.shape}. Put the batch first, and pad to one length."
+        )
+    is_label = ~_check_paddings("label_paddings", paddings, given.shape)
+    labels = arguments.integers(op, "labels", given, most=logits[2], paddings=paddings)
+    if jnp.issubdtype(given.dtype, jnp.floating):
+        labels = jnp.where(given == given.round(), labels, -1)
+    return labels, is_label
+
+
+def _check_paddings(name: str, value: Any, shape: Shape) -> Array:
+    paddings = arguments.mask("ctc_loss", name, value)
     if paddings.shape != shape:
         raise ValueError(
             f"ctc_loss: {name} must have shape {shape}, got {paddings.shape}. "
             f"To make it from lengths, use lengths_to_paddings(lengths, {shape[1]})."
         )
-    return paddings == 0
+    return paddings
 
 
 def _losses(
@@ -116,7 +137,7 @@ def _losses(
     context: Context,
 ) -> Array:
     """Settles the rows with no loss to compute. The primitives see those as empty."""
-    counts = is_label.sum(1, dtype=jnp.int32)
+    labels, counts = _close_gaps(labels, is_label), is_label.sum(1, dtype=jnp.int32)
     in_label = jnp.arange(labels.shape[1])[None] < counts[:, None]
     is_wrong = (labels < 0) | (labels >= logits.shape[2]) | (labels == blank)
     invalid = jnp.any(in_label & is_wrong, 1)
@@ -131,6 +152,13 @@ def _losses(
     losses -= lax.stop_gradient(jnp.minimum(losses, 0))
     losses = jnp.where(~fits | (losses > -NEVER / 2), impossible_loss.astype(losses.dtype), losses)
     return jnp.where(invalid, jnp.nan, losses)
+
+
+def _close_gaps(labels: Array, is_label: Array) -> Array:
+    """Moves the labels that count to the front of their rows."""
+    rows, length = jnp.arange(labels.shape[0])[:, None], labels.shape[1]
+    places = jnp.where(is_label, jnp.cumsum(is_label, 1, dtype=jnp.int32) - 1, length)
+    return labels.at[rows, places].set(labels, mode="drop")
 
 
 @_loss.def_value_and_jvp

@@ -149,7 +149,8 @@ def _check_images(op: str, x: Any, block: Any, channels_first: bool) -> tuple[Ar
             f"{op}: x must have a height, a width and bands, got shape {x.shape}. "
             "Add the missing axes with size 1."
         )
-    sizes = (*x.shape[-2:], x.shape[-3]) if channels_first else x.shape[-3:]
+    is_first = arguments.flag(op, "channels_first", channels_first)
+    sizes = (*x.shape[-2:], x.shape[-3]) if is_first else x.shape[-3:]
     return x, arguments.integer(op, "block", block, minimum=1), sizes
 
 

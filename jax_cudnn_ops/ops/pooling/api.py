@@ -42,7 +42,8 @@ def max_pool(
         inputs: `(*batch, *spatial, C)`.
         window_shape: one size for each of 1 to 3 spatial axes.
         strides: an int, or one for each spatial axis. By default 1.
-        padding: `"SAME"`, `"VALID"`, an int, or for each axis an int or a `(low, high)` pair.
+        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, an int, or for each axis an int or a
+            `(low, high)` pair.
         channels_first: whether the arrays are `(*batch, C, *spatial)`.
 
     Examples:
@@ -76,8 +77,8 @@ def avg_pool(
     op = "avg_pool"
     x = arguments.inexact(arguments.array(op, "inputs", inputs))
     images, window = _parse(op, x, window_shape, strides, padding, channels_first)
-    counts_padding = bool(count_include_pad) or windows.is_zero(window.padding)
-    divisor = "taps" if counts_padding else "pixels"
+    counts_padding = arguments.flag(op, "count_include_pad", count_include_pad)
+    divisor = "taps" if counts_padding or windows.is_zero(window.padding) else "pixels"
     return _run(op, _avg_pool, AVG_BACKENDS, x, images, window, implementation, divisor=divisor)
 
 

@@ -53,7 +53,7 @@ def reduce(
         operand = arguments.inexact(x) if op == "norm2" else x
         y = primitives.reduce(operand, kind=op, axes=axes, context=context)
     y = y.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else y
-    return y if keepdims else y.squeeze(axes)
+    return y if arguments.flag("reduce", "keepdims", keepdims) else y.squeeze(axes)
 
 
 def arg_reduce(
@@ -96,7 +96,7 @@ def mean(
     narrow = None if factors else dtype  # With factors, the one rounding comes after them.
     means = primitives.total(arguments.inexact(x), axes, context, divisor=divisor, dtype=narrow)
     y = math.prod(factors, start=means).astype(dtype)  # type: ignore[attr-defined]
-    return y if keepdims else y.squeeze(axes)
+    return y if arguments.flag(op, "keepdims", keepdims) else y.squeeze(axes)
 
 
 def _check_not_empty(op: str, kind: str, x: Array, axes: Sequence[int]) -> None:

@@ -52,11 +52,12 @@ def affine_grid(
             f"{op}: size must be (H, W), got {size!r}. Leave out the batch and the channels."
         )
     height, width = (arguments.size(op, "size", n) for n in size)
+    align_corners = arguments.flag(op, "align_corners", align_corners)
     context = choose(op, implementation, GRID_BACKENDS, [theta], theta, sizes=(height, width))
 
     def points(theta: Array) -> Array:
         wide = theta.astype(accumulator(theta.dtype))
-        extents = [reference.extent(n, bool(align_corners), wide.dtype) for n in (width, height)]
+        extents = [reference.extent(n, align_corners, wide.dtype) for n in (width, height)]
         scaled = wide * jnp.array([[[*extents, 1]]], wide.dtype)
         return _affine_grid(scaled, context=context, height=height, width=width).astype(theta.dtype)
 
@@ -90,6 +91,7 @@ def grid_sample(
     """
     op = "grid_sample"
     x, grid = arguments.real(op, "x", x), arguments.real(op, "grid", grid)
+    channels_first = arguments.flag(op, "channels_first", channels_first)
     if x.ndim != 4 or 0 in (x.shape[2:] if channels_first else x.shape[1:3]):
         raise ValueError(
             f"{op}: x must be a batch of images with at least one pixel, got {x.shape}. "
@@ -103,8 +105,8 @@ def grid_sample(
     sampler = Sampler(
         arguments.choice(op, "mode", mode, reference.MODES),
         arguments.choice(op, "padding_mode", padding_mode, reference.PADDING_MODES),
-        bool(align_corners),
-        bool(channels_first),
+        arguments.flag(op, "align_corners", align_corners),
+        channels_first,
     )
     dtype = arguments.inexact_dtype(jnp.result_type(x, grid))
     context = choose(op, implementation, SAMPLE_BACKENDS, [x, grid], x, sampler)
