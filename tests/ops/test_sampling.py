@@ -5,7 +5,9 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from support.emulated_layers import ROUTINES
 from support.harness import (
+    REFERENCE,
     assert_close,
     check_against_the_reference,
     launches,
@@ -57,6 +59,42 @@ def test_wild_points(implementation):
     y, (_, dgrid) = value_and_pullback(jco.grid_sample, [SQUARE, grid], np.ones((1, 1, 5, 1)))
     assert_close(y.ravel(), [0, 0, np.nan, np.nan, 2.5])
     assert_close(dgrid[0, 0, np.array([0, 1, 4])], [[0, 0], [0, 0], [1, 2]])
+
+
+@pytest.mark.parametrize("implementation", [REFERENCE, "native"], indirect=True)
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_a_point_that_is_not_finite_spoils_no_pixel(mode, padding_mode, implementation):
+    f = partial(jco.grid_sample, mode=mode, padding_mode=padding_mode)
+    grid = points((np.nan, 0), (np.inf, -np.inf), (3e38, -3e38), (0.2, 0.1))
+    y, (dx, _) = jax.jit(partial(value_and_pullback, f))([SQUARE, grid], np.ones((1, 1, 4, 1)))
+    expected = {"zeros": [np.nan, np.nan, 0], "border": [np.nan, 2, 2], "reflection": [np.nan] * 2}
+    assert_close(y.ravel()[: len(expected[padding_mode])], np.array(expected[padding_mode]))
+    assert_close((dx * SQUARE).sum(), np.nansum(y))  # It is linear in the image.
+
+
+@pytest.mark.cpu
+def test_auto_shows_cudnn_only_finite_points(attach, emulated, monkeypatch):
+    def spoilt(run, x, grid, *rest, **parameters):
+        return [y + 0 * grid.sum() for y in run(x, grid, *rest, **parameters)]
+
+    monkeypatch.setitem(ROUTINES, "sampler", partial(spoilt, ROUTINES["sampler"]))
+    attach(lambda program: "no room" if '"entry":"sample_' in program else None)
+    step = partial(value_and_pullback, jco.grid_sample)
+    arguments = [SQUARE, points((np.nan, 0), (0, np.inf), (3e38, 0), (0, 0))], np.ones((1, 1, 4, 1))
+    assert jco.explain(step, *arguments)[0].implementation == "cudnn"
+    y, (dx, _) = jax.jit(step)(*arguments)
+    assert_close([y.ravel(), dx.ravel()], [[np.nan, np.nan, 0, 2.5], [0.25] * 4])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("size", [(512, 512), (1, 5000)])
+def test_an_identity_warp_with_a_16_bit_theta(size, dtype, implementation):
+    x = np.random.default_rng(0).random((1, *size, 1)).astype(dtype)
+    grid = jco.affine_grid(np.eye(2, 3, dtype=dtype)[None], size)
+    y = jax.jit(jco.grid_sample)(x, grid)
+    assert grid.dtype == y.dtype == np.float32
+    np.testing.assert_allclose(y, x.astype("f"), atol=4e-7 * max(size))
 
 
 @pytest.mark.parametrize("align_corners", [False, True])

@@ -7,12 +7,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import Backend, BatchOp, arguments, choose, linear_op, sharding
-from jax_cudnn_ops.core.dtypes import FLOATS, accumulator
+from jax_cudnn_ops.core.dtypes import FLOATS, accumulator, promote
 from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.ops.sampling import cudnn, native, reference
 from jax_cudnn_ops.ops.sampling.reference import Sampler
 
-GRID_BACKENDS = (Backend("cudnn", cudnn.affine_grid, slower=cudnn.slower_grid),)
+GRID_BACKENDS = (Backend("cudnn", cudnn.affine_grid),)
 SAMPLE_BACKENDS = (
     Backend("native", native.grid_sample),
     Backend("cudnn", cudnn.grid_sample, cudnn.unsupported, cudnn.slower),
@@ -29,6 +29,8 @@ def affine_grid(
     implementation: Implementation | None = None,
 ) -> Array:
     """Returns the points `theta @ (x, y, 1)` for each pixel, as PyTorch does: `(N, H, W, 2)`.
+
+    They are float32 or wider, since 16 bits cannot tell the pixels of a large image apart.
 
     Args:
         theta: `(N, 2, 3)`.
@@ -53,13 +55,13 @@ def affine_grid(
         )
     height, width = (arguments.size(op, "size", n) for n in size)
     align_corners = arguments.flag(op, "align_corners", align_corners)
-    context = choose(op, implementation, GRID_BACKENDS, [theta], theta, sizes=(height, width))
+    context = choose(op, implementation, GRID_BACKENDS, [theta], sizes=(height, width))
 
     def points(theta: Array) -> Array:
         wide = theta.astype(accumulator(theta.dtype))
         extents = [reference.extent(n, align_corners, wide.dtype) for n in (width, height)]
         scaled = wide * jnp.array([[[*extents, 1]]], wide.dtype)
-        return _affine_grid(scaled, context=context, height=height, width=width).astype(theta.dtype)
+        return _affine_grid(scaled, context=context, height=height, width=width)
 
     return sharding.keep_batch_sharded(points, [theta], (theta, 0), 0)
 
@@ -75,6 +77,8 @@ def grid_sample(
     implementation: Implementation | None = None,
 ) -> Array:
     """Returns the images' values at the grid's points, as PyTorch does: `(N, H_out, W_out, C)`.
+
+    The result has the type that `x` and `grid` promote to.
 
     Args:
         x: `(N, H, W, C)`.
@@ -108,7 +112,7 @@ def grid_sample(
         arguments.flag(op, "align_corners", align_corners),
         channels_first,
     )
-    dtype = arguments.inexact_dtype(jnp.result_type(x, grid))
+    dtype = arguments.inexact_dtype(promote(x, grid))
     context = choose(op, implementation, SAMPLE_BACKENDS, [x, grid], x, sampler)
     wide = dtype if context.backend == "native" else accumulator(dtype)
 

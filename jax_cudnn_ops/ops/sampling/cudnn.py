@@ -8,15 +8,12 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, Shape, UnsupportedError, accumulator
+from jax_cudnn_ops.core.dtypes import promote
 from jax_cudnn_ops.ops.sampling import reference
 from jax_cudnn_ops.ops.sampling.reference import Sampler
 from jax_cudnn_ops.runtime import legacy, map_items
 
 _MOST_CHANNELS, _FEW_CHANNELS = 1024, 4
-
-
-def slower_grid(theta: Array) -> str | None:
-    return None if theta.itemsize > 2 else "XLA writes a 16-bit grid in one pass"
 
 
 def affine_grid(
@@ -47,11 +44,19 @@ def slower(x: Array, sampler: Sampler) -> str | None:
 
 
 def grid_sample(context: Context, x: Array, grid: Array, **params: Any) -> Array:
-    dtype, band = jnp.result_type(x, grid), params["sampler"].band
+    dtype, band = promote(x, grid), params["sampler"].band
     x, grid = (a.astype(accumulator(dtype)) for a in (x, grid))
-    parts = jnp.split(x, list(range(_MOST_CHANNELS, x.shape[band], _MOST_CHANNELS)), band)
-    samples = [_sample(context, part, grid, **params) for part in parts]
-    return jnp.concatenate(samples, band).astype(dtype)
+
+    def sample(grid: Array) -> Array:
+        parts = jnp.split(x, list(range(_MOST_CHANNELS, x.shape[band], _MOST_CHANNELS)), band)
+        return jnp.concatenate([_sample(context, part, grid, **params) for part in parts], band)
+
+    if context.is_required:
+        return sample(grid).astype(dtype)
+    # cuDNN may add a point that is not finite to the image's gradient, so it is shown none.
+    is_finite = jnp.isfinite(grid).all(3, keepdims=True)
+    y = sample(jnp.where(is_finite, reference.nearer(grid), 0))
+    return jnp.where(jnp.moveaxis(is_finite, 3, band), y, jnp.nan).astype(dtype)
 
 
 def _forward(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, accumulator, type_of
+from jax_cudnn_ops.core.dtypes import promote
 from jax_cudnn_ops.ops.sampling import reference
 from jax_cudnn_ops.ops.sampling.reference import Sampler
 from jax_cudnn_ops.runtime import kernels
@@ -17,7 +18,7 @@ def _forward(
 ) -> tuple[Array, None]:
     shape = [len(x), *grid.shape[1:3]]
     shape.insert(sampler.band, x.shape[sampler.band])
-    y = ShapeDtypeStruct(shape, jnp.result_type(x, grid))
+    y = ShapeDtypeStruct(shape, promote(x, grid))
     return _launch("forward", [x, grid], [y], y, sampler)[0], None
 
 

@@ -10,11 +10,14 @@ import numpy as np
 from jax import Array
 
 from jax_cudnn_ops.core import accumulator
+from jax_cudnn_ops.core.dtypes import promote
 
 MODES = ("bilinear", "nearest", "bicubic")
 PADDING_MODES = ("zeros", "border", "reflection")
 
 _SHARPNESS = -0.75  # Of the cubic kernel, as in PyTorch.
+_FAR = 1e20  # Outside any image, and still finite when counted in pixels.
+_LONGEST_TABLE = 4096  # Points along an axis that the program may hold as a constant.
 
 Tap = tuple[Array, Array]
 """A pixel's index along one axis, which is -1 outside the image, and its weight."""
@@ -33,10 +36,10 @@ class Sampler:
 
 
 def affine_grid(theta: Array, *, height: int, width: int) -> Array:
-    """With aligned corners."""
+    """With aligned corners. NumPy divides exactly, where a GPU may be off in the last digit."""
 
     def spaced(count: int) -> Any:
-        xp = _numpy_for(count)
+        xp = np if isinstance(count, int) and count <= _LONGEST_TABLE else jnp
         last = xp.asarray(count - 1, theta.dtype)
         return (2 * xp.arange(count, dtype=theta.dtype) - last) / xp.maximum(last, 1)
 
@@ -47,18 +50,13 @@ def affine_grid(theta: Array, *, height: int, width: int) -> Array:
 
 def extent(size: int, align_corners: bool, dtype: np.dtype) -> Any:
     """Where the last pixel's centre lies. An only pixel lies at zero."""
-    xp = _numpy_for(size)
+    xp = np if isinstance(size, int) else jnp
     return xp.asarray(size - 1, dtype) / xp.maximum(1, xp.asarray(size - int(align_corners), dtype))
-
-
-def _numpy_for(size: Any) -> Any:
-    """NumPy divides exactly, where a GPU may not, but takes no symbolic size."""
-    return np if isinstance(size, int) else jnp
 
 
 def grid_sample(x: Array, grid: Array, *, sampler: Sampler) -> Array:
     """A point that is not finite gives NaN, unless a border catches it."""
-    dtype = jnp.result_type(x, grid)
+    dtype = promote(x, grid)
     x, grid = (a.astype(accumulator(dtype)) for a in (x, grid))
     x = jnp.moveaxis(x, sampler.band, 3)
     along_y = _taps(grid[..., 1], x.shape[1], sampler)
@@ -73,6 +71,12 @@ def grid_sample(x: Array, grid: Array, *, sampler: Sampler) -> Array:
 def pixels(points: Array, size: Any, align_corners: bool) -> Array:
     """Where points lie along an axis, with the pixels' centres at whole numbers."""
     return (points + 1) / 2 * (size - 1) if align_corners else ((points + 1) * size - 1) / 2
+
+
+def nearer(points: Array, *, keeps_infinity: bool = True) -> Array:
+    """Brings in the points that are so far out that their place in pixels would overflow."""
+    is_far = (jnp.abs(points) > _FAR) & ~(jnp.isinf(points) & keeps_infinity)
+    return jnp.where(is_far, jnp.sign(points) * _FAR, points)
 
 
 def _pick(image: Array, rows: Array, columns: Array) -> Array:
@@ -93,7 +97,7 @@ def _taps(points: Array, size: int, sampler: Sampler) -> list[Tap]:
         is_inside = (place >= 0) & (place <= size - 1)
         return jnp.where(is_inside, place, -1).astype(jnp.int32), weight
 
-    place = pixels(points, size, align_corners)
+    place = pixels(nearer(points, keeps_infinity=padding_mode != "border"), size, align_corners)
     if mode == "bicubic":
         start = jnp.floor(place)
         return [tap(confine(start + i), _cubic(place - start, i)) for i in (-1, 0, 1, 2)]

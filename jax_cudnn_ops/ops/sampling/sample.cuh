@@ -19,7 +19,8 @@ constexpr Index kPixels = Index(kRows) * kColumns;
 template <int size>
 class Taps {
  public:
-  explicit Taps(Wide point) {
+  explicit Taps(Wide given) {
+    const Wide point = Nearer(given);
     Wide place = kAlignsCorners ? (point + 1) / 2 * (size - 1) : ((point + 1) * size - 1) / 2;
     Wide slope = Wide(size - kAlignsCorners) / 2;
     if (kMode != Mode::kBicubic) place = Confine(place, slope);
@@ -47,6 +48,13 @@ class Taps {
   Wide weights[kTaps], slopes[kTaps];
 
  private:
+  // So far out, its place in pixels would overflow. Only a border catches an infinite point.
+  static Wide Nearer(Wide point) {
+    constexpr Wide kFar = 1e20;
+    const bool is_far = fabs(point) > kFar && (kPadding == Padding::kBorder || 0 * point == 0);
+    return is_far ? copysign(kFar, point) : point;
+  }
+
   static Wide Confine(Wide place, Wide& slope) {
     if (kPadding == Padding::kReflection) {
       constexpr Wide kLow = kAlignsCorners ? 0 : -0.5, kSpan = size - kAlignsCorners;

@@ -2,9 +2,8 @@
 
 from functools import partial
 
-import jax.numpy as jnp
-
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.core import accumulator
 from support import oracles
 from support.harness import Row
 from support.rows.common import IMAGE, Linear, first
@@ -18,7 +17,7 @@ def sample_row(name, shape, *, align_corners, channels_first=False, **options):
         name,
         lambda x, grid: jco.grid_sample(
             x,
-            grid.astype(jnp.result_type(grid, "f")) * 0.37,
+            grid.astype(accumulator(grid.dtype)) * 0.37,
             "bilinear",
             "zeros",
             align_corners,
@@ -36,7 +35,9 @@ ROWS = [
     *(
         Linear(
             f"affine_grid{'-aligned' * aligned}",
-            partial(jco.affine_grid, size=(3, 4), align_corners=aligned),
+            lambda theta, aligned=aligned: jco.affine_grid(theta, (3, 4), aligned).astype(
+                theta.dtype
+            ),
             partial(oracles.affine_grid, size=(3, 4), align_corners=aligned),
             ((4, 2, 3),),
             transformed=not aligned,
