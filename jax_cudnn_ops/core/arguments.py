@@ -16,6 +16,7 @@ from jax_cudnn_ops.core.dtypes import accumulator
 Shape = tuple[int, ...]
 
 _INT32 = np.iinfo(np.int32)
+LARGEST_SIZE = _INT32.max  # Indices are 32-bit, in JAX by default and in cuDNN.
 
 
 def array(op: str, name: str, value: Any) -> Array:
@@ -193,8 +194,13 @@ def integer(op: str, name: str, value: Any, *, minimum: int | None = None) -> in
 
 
 def size(op: str, name: str, value: Any, *, minimum: int = 0) -> Any:
-    """An integer, or a symbolic size."""
-    return value if jax.export.is_symbolic_dim(value) else integer(op, name, value, minimum=minimum)
+    """An integer under 2^31, or a symbolic size."""
+    if jax.export.is_symbolic_dim(value):
+        return value
+    result = integer(op, name, value, minimum=minimum)
+    if result > LARGEST_SIZE:
+        raise ValueError(f"{op}: {name} must be under 2^31, got {result}. Pass a smaller one.")
+    return result
 
 
 def axis(op: str, value: Any, shape: Shape, *, name: str = "axis") -> int:

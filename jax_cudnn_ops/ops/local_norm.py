@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from typing import Any
 
@@ -18,15 +17,18 @@ from jax_cudnn_ops.core import (
     Context,
     CustomVjp,
     Saved,
+    Shape,
     arguments,
     choose,
     sharding,
 )
 from jax_cudnn_ops.core.dtypes import accumulator
 from jax_cudnn_ops.core.settings import Implementation
+from jax_cudnn_ops.ops.common import limits
 from jax_cudnn_ops.runtime import MAX_ELEMENTS, legacy, map_items
 
 _UNROLL = 9
+_LONGEST_TABLE = 256  # Places of a window that the program may hold as a constant.
 # cuDNN's LRN keeps a running sum, whose rounding error stays when a large square has left it.
 _WIDEST_RANGE = 32
 
@@ -52,7 +54,7 @@ def local_response_norm(
     op = "local_response_norm"
     x = arguments.inexact(arguments.real(op, "x", x))
     band = arguments.axis(op, axis, x.shape)
-    energy = _Energy.parse(op, size, alpha, beta, k)
+    energy = _Energy.parse(op, (x.shape[band],), size, alpha, beta, k)
     context = choose(op, implementation, RESPONSE_BACKENDS, [x], energy)
 
     def normalise(x: Array, traced: dict[str, Any]) -> Array:
@@ -106,8 +108,8 @@ def divisive_norm(
         raise ValueError(
             f"{op}: means must broadcast to x {x.shape}, got {means.shape}. Pass one per place."
         )
-    energy = _Energy.parse(op, size, alpha, beta, k)
     at = 1 if arguments.flag(op, "channels_first", channels_first) else -1
+    energy = _Energy.parse(op, x.shape[2:] if at == 1 else x.shape[1:-1], size, alpha, beta, k)
     context = choose(op, implementation, DIVISIVE_BACKENDS, [x], energy)
 
     def normalise(x: Array, means: Array, traced: dict[str, Any]) -> Array:
@@ -132,17 +134,28 @@ class _Energy:
     k: float | Array
 
     @classmethod
-    def parse(cls, op: str, size: Any, *factors: Any) -> "_Energy":
+    def parse(cls, op: str, sizes: Shape, size: Any, *factors: Any) -> "_Energy":
         named = zip(("alpha", "beta", "k"), factors, strict=True)
         size = arguments.integer(op, "size", size, minimum=1)
+        limits.check_window(op, "size", (size,) * len(sizes), sizes)
         return cls(size, *(arguments.coefficient(op, *pair) for pair in named))
 
     @property
     def traced(self) -> dict[str, Any]:
         return arguments.traced(alpha=self.alpha, beta=self.beta, k=self.k)
 
-    def divide(self, x: Array, mean_square: Array) -> Array:
-        return x * (self.k + self.alpha * mean_square) ** -self.beta
+    def divide(self, x: Array, squares: Array, rank: int) -> Array:
+        """By the sums of `squares` over windows of `rank` axes."""
+        alpha, beta, k = (
+            c if isinstance(c, float) else c.astype(x.dtype)
+            for c in (self.alpha, self.beta, self.k)
+        )
+        return x * (k + alpha * (squares / float(self.size**rank))) ** -beta
+
+    def reach(self, length: Any) -> tuple[int, int]:
+        """A window's shorter and longer side, less what can never lie inside such an axis."""
+        size = min(self.size, max(1, 2 * length - 1)) if isinstance(length, int) else self.size
+        return (size - 1) // 2, size // 2
 
     def unsupported(self) -> str | None:
         if self.traced:
@@ -154,9 +167,9 @@ class _Energy:
 
 def _response(x: Array, *, energy: _Energy) -> Array:
     """Over the middle of three axes."""
-    padding = [(0, 0), (energy.size // 2, (energy.size - 1) // 2), (0, 0)]
-    sums = lax.reduce_window(x * x, 0.0, lax.add, (1, energy.size, 1), (1, 1, 1), padding)
-    return energy.divide(x, sums / energy.size)
+    high, low = energy.reach(x.shape[1])
+    window, padding = (1, low + 1 + high, 1), [(0, 0), (low, high), (0, 0)]
+    return energy.divide(x, lax.reduce_window(x * x, 0.0, lax.add, window, (1, 1, 1), padding), 1)
 
 
 def _response_forward(context: Context, x: Array, *, training: bool, energy: _Energy) -> Any:
@@ -184,12 +197,11 @@ def _call_response(operands: list[Array], energy: _Energy, *, backward: bool) ->
 
 def _divisive(x: Array, means: Array, *, energy: _Energy, has_means: bool) -> Array:
     """The channels come first. Unless it `has_means`, those are zeros."""
-    size = energy.size
-    padding = [(0, 0)] * 2 + [((size - 1) // 2, size // 2)] * (x.ndim - 2)
+    padding = [(0, 0), (0, 0), *map(energy.reach, x.shape[2:])]
+    window = [low + 1 + high for low, high in padding]
     if not has_means:
-        window = (1, 1, *[size] * (x.ndim - 2))
         sums = lax.reduce_window(x * x, 0.0, lax.add, window, (1,) * x.ndim, padding)
-        return energy.divide(x, sums / math.prod(window))
+        return energy.divide(x, sums, x.ndim - 2)
     inside = jnp.ones((1, 1, *x.shape[2:]), bool)
     padded, padded_inside = jnp.pad(x, padding), jnp.pad(inside, padding)
 
@@ -200,9 +212,10 @@ def _divisive(x: Array, means: Array, *, energy: _Energy, has_means: bool) -> Ar
         distance = lax.dynamic_slice(padded, start, x.shape) - means
         return total + jnp.where(counts, distance, 0) ** 2, None
 
-    corners = np.array(list(itertools.product(range(size), repeat=x.ndim - 2)), np.int32)
+    xp: Any = np if math.prod(window) <= _LONGEST_TABLE else jnp
+    corners = xp.indices(window[2:], np.int32).reshape(x.ndim - 2, -1).T
     total, _ = lax.scan(add, jnp.zeros_like(x), corners, unroll=_UNROLL)
-    return energy.divide(x, total / len(corners))
+    return energy.divide(x, total, x.ndim - 2)
 
 
 def _divisive_forward(context: Context, *operands: Array, energy: _Energy, **_: Any) -> Any:

@@ -218,6 +218,22 @@ def test_im2col_is_jaxs_and_copies_exactly(implementation):
 
 
 @skip_auto
+@pytest.mark.parametrize(("window", "strides"), [((33,), 1), ((260,), 7), ((2, 40), (1, 3))])
+def test_im2col_with_a_long_window(window, strides, implementation):
+    geometry = dict(strides=strides, padding=1, dilation=2)
+    x = normal((2, *(2 * size + 9 for size in window), 2))
+    places = oracles.windows(np.arange(1, x.size + 1).reshape(x.shape), window, **geometry)
+    places = places.reshape(*places.shape[: x.ndim - 1], -1).astype(int)  # 0 is padding.
+    x.flat[[20, 23]], dy = (np.nan, np.inf), normal(places.shape, seed=1)
+    if implementation == "xla":
+        dy.flat[5] = np.nan
+    f = partial(jco.im2col, window_shape=window, **geometry)
+    y, (dx,) = jax.jit(partial(value_and_pullback, f))([x], dy)
+    np.testing.assert_array_equal(y, np.append(0, x)[places])
+    assert_close(dx.ravel(), np.bincount(places.ravel(), dy.ravel(), x.size + 1)[1:])
+
+
+@skip_auto
 def test_same_lower_pads_more_at_the_start(implementation):
     x, kernel, window = normal((2, 5, 6, 3)), normal((2, 3, 3, 3), seed=1), (2, 3)
     geometry = dict(dimension_numbers=PIXELS, precision=lax.Precision.HIGHEST)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_ops.core import Shape, arguments, sharding
+from jax_cudnn_ops.core.arguments import LARGEST_SIZE
+from jax_cudnn_ops.ops.common import limits
 
 Pairs = tuple[tuple[int, int], ...]
 PerAxis = int | Sequence[int]
@@ -80,7 +82,19 @@ class Window:
             pairs = tuple(lax.padtype_to_pads(sizes, window.spans, strides, name))
         else:
             pairs = tuple(_pair(op, item) for item in _spread(op, "padding", padding, len(shape)))
-        return dataclasses.replace(window, padding=pairs)
+        window = dataclasses.replace(window, padding=pairs)
+        window.check_limits(op)
+        return window
+
+    def check_limits(self, op: str) -> None:
+        limits.check_window(op, "window", self.shape, self.sizes)
+        for size, (low, high), span in zip(self.sizes, self.padding, self.spans, strict=True):
+            is_too_long = any(limits.exceeds(n, LARGEST_SIZE) for n in (low + size + high, span))
+            if is_too_long and not limits.exceeds(size, LARGEST_SIZE):
+                raise ValueError(
+                    f"{op}: a padded axis and a dilated window must span under 2^31 places, got "
+                    f"{low + size + high} and {span}. Check padding and dilation."
+                )
 
     @property
     def spans(self) -> Shape:
@@ -163,5 +177,5 @@ def _pair(op: str, value: Any) -> tuple[int, int]:
         raise ValueError(
             f"{op}: padding must hold ints or (low, high) pairs, got {value!r}. Pass two numbers."
         )
-    low, high = (arguments.integer(op, "padding", item) for item in items)
+    low, high = (arguments.size(op, "padding", item, minimum=-LARGEST_SIZE) for item in items)
     return low, high

@@ -10,6 +10,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import Backend, Implementation, arguments, choose
+from jax_cudnn_ops.ops.common import limits
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.common.windows import SAME, Images, Padding, PerAxis, Window, per_axis
@@ -68,10 +69,12 @@ def conv(
             f"{groups}) to match x {x.shape} and groups, got {kernel.shape}. {_LAYOUT_HINT}"
         )
     window = Window.parse(op, tuple(shape), images.sizes, strides, padding, dilation)
+    expected = images.shape(window.output_sizes, features)
+    limits.check_growth(op, x, expected, "padding")
     bias = _check_bias(op, bias, features)
     if residual is not None:
         residual = arguments.array(op, "residual", residual)
-        if residual.shape != (expected := images.shape(window.output_sizes, features)):
+        if residual.shape != expected:
             raise ValueError(
                 f"{op}: residual must have the result's shape {expected}, got {residual.shape}. "
                 "Broadcast it, or check strides and padding."
@@ -135,6 +138,8 @@ def conv_transpose(
         )
     window = Window.parse(op, tuple(shape), images.sizes, strides, padding, dilation)
     window = _transposed(window, padding, output_padding)
+    result = images.shape(window.sizes, per_group * groups)
+    limits.check_growth(op, x, result, "strides, dilation and padding")
     bias = _check_bias(op, bias, per_group * groups)
     dtype = _result_dtype(x, kernel, bias)
     convolution = Convolution(window, groups, arguments.precision(op, precision))

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
@@ -12,11 +13,14 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import Backend, Context, Implementation, Shape, arguments, choose, linear_op
 from jax_cudnn_ops.core.dtypes import accumulator
-from jax_cudnn_ops.ops.common import windows
+from jax_cudnn_ops.ops.common import limits, windows
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis, Window
 from jax_cudnn_ops.ops.convolution import cudnn
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.runtime import Step, View, custom_call, map_items, packed_strides
+
+_MOST_SLICES = 32  # Along an axis. Slices are faster than a gather, but each adds to the program.
+_MOST_PICKS = 256  # Places in a window. cuDNN's gradient takes a kernel of their square.
 
 
 def im2col(
@@ -43,6 +47,11 @@ def im2col(
     x, shape = arguments.array(op, "x", x), windows.window_shape(op, window_shape)
     images = Images.parse(op, "x", x, len(shape), channels_first)
     window = Window.parse(op, shape, images.sizes, strides, padding, dilation)
+    padded = tuple(n + sum(pair) for n, pair in zip(images.sizes, window.padding, strict=True))
+    causes = "window_shape, padding and dilation"
+    limits.check_growth(op, x, images.shape(padded, images.channels), causes, what="the padded x")
+    result = images.shape(window.output_sizes, images.channels * math.prod(shape))
+    limits.check_growth(op, x, result, causes)
     context = choose(op, implementation, BACKENDS, [x])
     return images.apply(functools.partial(_im2col, context=context, window=window), x)
 
@@ -52,19 +61,33 @@ def _reference(x: Array, *, window: Window) -> Array:
     if 0 in shape:
         return jnp.zeros_like(x, shape=shape)
     y = windows.pad(x.astype(accumulator(x.dtype)), window.padding)  # The gradient is a sum.
-    axes = zip(window.output_sizes, window.strides, window.spans, window.dilation, strict=True)
-    for axis, (count, stride, span, dilation) in enumerate(axes, 1):
-        places = [
-            lax.slice_in_dim(y, start, start + (count - 1) * stride + 1, stride, axis)
-            for start in range(0, span, dilation)
-        ]
-        y = jnp.stack(places, -1)
+    axes = zip(window.output_sizes, window.shape, window.strides, window.dilation, strict=True)
+    for axis, walk in enumerate(axes, 1):
+        y = _unfold(y, axis, *walk)
     return y.reshape(shape).astype(x.dtype)
+
+
+def _unfold(x: Array, axis: int, count: int, places: int, stride: int, dilation: int) -> Array:
+    """Leaves `count` windows along `axis`, and puts their places on a new last axis."""
+    if isinstance(places, int) and places <= _MOST_SLICES:
+        starts = range(0, places * dilation, dilation)
+        length = (count - 1) * stride + 1
+        return jnp.stack([lax.slice_in_dim(x, i, i + length, stride, axis) for i in starts], -1)
+    indices = stride * jnp.arange(count)[:, None] + dilation * jnp.arange(places)[None]
+    if limits.exceeds(x.shape[axis], jnp.iinfo(indices.dtype).max):
+        raise ValueError(
+            f"im2col: a window of over {_MOST_SLICES} places needs an axis under 2^31, "
+            f"got {x.shape[axis]}. Enable jax_enable_x64, or cut x into parts."
+        )
+    return jnp.moveaxis(jnp.take(x, indices, axis, mode="clip"), axis + 1, -1)
 
 
 def _on_cudnn(context: Context, x: Array, *, window: Window, transposed_to: Shape | None) -> Array:
     places = math.prod(window.shape)
     item = transposed_to or (*window.output_sizes, x.shape[-1] * places)
+    if transposed_to and places > _MOST_PICKS:
+        like = jnp.zeros_like(x, shape=(len(x), *item))
+        return jax.linear_transpose(functools.partial(_reference, window=window), like)(x)[0]
 
     def copy(x: Array) -> Array:
         """From a view in which the windows overlap."""

@@ -18,6 +18,7 @@ from jax_cudnn_ops.core import (
     choose,
     sharding,
 )
+from jax_cudnn_ops.ops.common import limits
 from jax_cudnn_ops.ops.ctc import cudnn, reference
 from jax_cudnn_ops.ops.ctc.reference import NEVER
 
@@ -96,6 +97,7 @@ def lengths_to_paddings(lengths: ArrayLike, size: int) -> Array:
     op = "lengths_to_paddings"
     size = arguments.size(op, "size", size)
     lengths = arguments.integers(op, "lengths", lengths, most=size)
+    limits.check_growth(op, lengths, (*lengths.shape, size), "size")
     positions = lax.broadcasted_iota(jnp.int32, (*(1,) * lengths.ndim, size), lengths.ndim)
     return (positions >= lengths[..., None]).astype(jnp.float32)
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn_ops.core import FLOATS, Backend, Implementation, Shape, arguments, choose, sharding
-from jax_cudnn_ops.ops.common import elementwise
+from jax_cudnn_ops.ops.common import elementwise, limits
 from jax_cudnn_ops.ops.layout.permute import permute
 from jax_cudnn_ops.ops.layout.slices import Slice, copy_slices
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
@@ -54,6 +54,9 @@ def transform(
     """
     x = arguments.array("transform", "x", x)
     order, widths = _check_permutation(permutation, x.shape), _check_padding(padding, x.shape)
+    if widths:
+        padded = tuple(x.shape[axis] + sum(pair) for axis, pair in zip(order, widths, strict=True))
+        limits.check_growth("transform", x, padded, "padding")
     factors = arguments.scale("transform", "scale", scale)
     promoted = jnp.result_type(x, *factors)
     result_dtype = promoted if dtype is None else _check_dtype(dtype)
@@ -151,7 +154,7 @@ def _check_images(op: str, x: Any, block: Any, channels_first: bool) -> tuple[Ar
         )
     is_first = arguments.flag(op, "channels_first", channels_first)
     sizes = (*x.shape[-2:], x.shape[-3]) if is_first else x.shape[-3:]
-    return x, arguments.integer(op, "block", block, minimum=1), sizes
+    return x, arguments.size(op, "block", block, minimum=1), sizes
 
 
 def _check_permutation(permutation: Any, shape: Shape) -> tuple[int, ...]:

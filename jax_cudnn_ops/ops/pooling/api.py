@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import Backend, BatchOp, arguments, choose, linear_op, sharding
 from jax_cudnn_ops.core.settings import Implementation
-from jax_cudnn_ops.ops.common import windows
+from jax_cudnn_ops.ops.common import limits, windows
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis, Window
 from jax_cudnn_ops.ops.pooling import cudnn, native, reference
 
@@ -123,4 +123,5 @@ def _parse(
         raise ValueError(
             f"{op}: padding must not be negative, got {window.padding}. Slice the inputs instead."
         )
+    limits.check_growth(op, x, images.shape(window.output_sizes, images.channels), "padding")
     return images, window

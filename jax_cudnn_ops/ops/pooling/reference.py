@@ -20,10 +20,17 @@ def _reduce(window: Window, operands: Any, start: Any, combine: Any) -> Any:
     )
 
 
-def count(window: Window, divisor: str, dtype: np.dtype) -> Array | int:
-    if divisor == "pixels":
-        return _reduce(window, jnp.ones((1, *window.sizes, 1), dtype), 0.0, lax.add)
-    return math.prod(window.shape) if divisor == "taps" else 1
+def count(window: Window, divisor: str, dtype: np.dtype) -> Array | float:
+    """In closed form, since XLA would evaluate a pool of ones while it compiles."""
+    if divisor != "pixels":
+        taps = math.prod(window.shape) if divisor == "taps" else 1
+        return float(taps) if isinstance(taps, int) else taps
+    shape, pixels = (1, *window.output_sizes, 1), jnp.ones((), dtype)
+    axes = zip(window.sizes, window.shape, window.strides, window.padding, strict=True)
+    for axis, (size, taps, stride, (low, _)) in enumerate(axes, 1):
+        start = lax.broadcasted_iota(jnp.result_type(int), shape, axis) * stride - low
+        pixels *= (jnp.clip(start + taps, 0, size) - jnp.clip(start, 0, size)).astype(dtype)
+    return pixels
 
 
 def avg_pool(x: Array, *, window: Window, divisor: str) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -12,6 +13,7 @@ _BLAS_WORKSPACE = 2**25 + 256  # What cuDNN asks for, whatever the size.
 _COLUMNS = 32  # The width of a tile.
 _ROWS = 32  # Under this many addends a partial sum is not worth writing.
 _MANY_ROWS = 4096  # Longer sums leave too few blocks at work.
+_LARGEST_CONSTANT = 2**22  # Elements.
 
 
 def may_be_exact(options: Options, x: Array) -> bool:
@@ -49,10 +51,20 @@ def _choose_fold(outer: int, length: int, inner: int) -> int:
     if wanted == 1 and inner % 8 == 0:
         return 1
     most = max(1, min(max(2 * wanted, 8), length // _ROWS))
+    # The best divides the length, or is the nearest that is as well aligned.
+    factors = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+    nearest = range(min(wanted, most) - 8, min(wanted, most) + 9)
+    folds = sorted({*nearest, *factors, *(length // n for n in factors)})
     return max(
-        range(min(wanted, (most + 1) // 2), most + 1),
+        (fold for fold in folds if min(wanted, (most + 1) // 2) <= fold <= most),
         key=lambda fold: (math.gcd(fold * inner, 8), length % fold == 0, -abs(fold - wanted)),
     )
+
+
+def _ones(size: int, dtype: np.dtype) -> Array:
+    """A constant saves a launch, but adds its size to the program."""
+    is_small = size <= _LARGEST_CONSTANT
+    return custom_call.constant(1, size, dtype) if is_small else jnp.ones(size, dtype)
 
 
 def _multiply(
@@ -74,7 +86,7 @@ def _multiply(
     result = View.packed(2, (views[1].dims[0], views[0].dims[1], views[1].dims[2]))
     return custom_call.run(
         graph.store(sums if scale == 1 else sums * scale, result, options, exact=exact),
-        [x, custom_call.constant(1, rows * (views[0].dims[0] if exact else 1), x.dtype)],
+        [x, _ones(rows * (views[0].dims[0] if exact else 1), x.dtype)],
         ShapeDtypeStruct((outer, fold, inner), dtype),
         workspace_bytes=_BLAS_WORKSPACE if exact else 0,
     )

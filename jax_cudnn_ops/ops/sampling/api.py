@@ -9,8 +9,11 @@ from jax.typing import ArrayLike
 from jax_cudnn_ops.core import Backend, BatchOp, arguments, choose, linear_op, sharding
 from jax_cudnn_ops.core.dtypes import FLOATS, accumulator, promote
 from jax_cudnn_ops.core.settings import Implementation
+from jax_cudnn_ops.ops.common import limits
 from jax_cudnn_ops.ops.sampling import cudnn, native, reference
 from jax_cudnn_ops.ops.sampling.reference import Sampler
+
+_MOST_POINTS = 10**9 - 1
 
 GRID_BACKENDS = (Backend("cudnn", cudnn.affine_grid),)
 SAMPLE_BACKENDS = (
@@ -54,6 +57,12 @@ def affine_grid(
             f"{op}: size must be (H, W), got {size!r}. Leave out the batch and the channels."
         )
     height, width = (arguments.size(op, "size", n) for n in size)
+    if limits.exceeds(height * width, _MOST_POINTS):
+        raise ValueError(
+            f"{op}: a grid must have under 10^9 points, got size {(height, width)}. "
+            "Pass a smaller size, and warp a larger image in tiles."
+        )
+    limits.check_growth(op, theta, (theta.shape[0], height, width, 2), "size")
     align_corners = arguments.flag(op, "align_corners", align_corners)
     context = choose(op, implementation, GRID_BACKENDS, [theta], sizes=(height, width))
 
