@@ -31,9 +31,12 @@ def dropout(
     context = choose(op, implementation, BACKENDS, [x], is_static)
 
     def drop(x: Array, key: Array, chance: Array) -> Array:
-        keep = 1 - checked if is_static else chance
         mask = jax.random.bernoulli(key, chance, x.shape)
-        return _dropout(x, mask, scale=1 / (keep + (keep == 0)), context=context)
+        if is_static:
+            return _dropout(x, mask, scale=1 / (1 - checked or 1), context=context)
+        scale = 1 / jnp.where(chance == 0, 1, chance).astype(accumulator(x.dtype))
+        # The rate's gradient is a sum over x, which a dropped NaN must not reach.
+        return _dropout(jnp.where(mask, x, 0), mask, scale=scale, context=context)
 
     return x if is_static and checked == 0 else sharding.keep_sharded(drop, x, key, chance)
 
