@@ -140,11 +140,11 @@ def _losses(
 ) -> Array:
     """Settles the rows with no loss to compute. The primitives see those as empty."""
     labels, counts = _close_gaps(labels, is_label), is_label.sum(1, dtype=jnp.int32)
-    in_label = jnp.arange(labels.shape[1])[None] < counts[:, None]
+    in_label = jnp.arange(labels.shape[1], dtype=jnp.int32)[None] < counts[:, None]
     is_wrong = (labels < 0) | (labels >= logits.shape[2]) | (labels == blank)
     invalid = jnp.any(in_label & is_wrong, 1)
-    repeats = jnp.sum(in_label[:, 1:] & (labels[:, 1:] == labels[:, :-1]), 1)
-    fits = counts + repeats <= is_frame.sum(1)
+    repeats = jnp.sum(in_label[:, 1:] & (labels[:, 1:] == labels[:, :-1]), 1, jnp.int32)
+    fits = counts + repeats <= is_frame.sum(1, dtype=jnp.int32)
 
     live = (fits & ~invalid)[:, None]
     labels = jnp.where(live & in_label, labels, blank)

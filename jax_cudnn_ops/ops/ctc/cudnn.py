@@ -54,7 +54,7 @@ def _group(logits: Array, is_frame: Array, labels: Array, *, blank: int) -> list
     size = min(classes, labels.shape[1] + 1)
     rows = jnp.arange(batch)[:, None]
 
-    is_labelled = jnp.any(labels[:, :, None] == jnp.arange(classes)[None, None], 1)
+    is_labelled = jnp.any(labels[:, :, None] == jnp.arange(classes, dtype=jnp.int32)[None, None], 1)
     is_labelled &= (jnp.arange(classes) != blank)[None]
     symbol_of_class = jnp.where(is_labelled, jnp.cumsum(is_labelled, 1, dtype=jnp.int32), size)
     symbol_of_class = jnp.where((jnp.arange(classes) == blank)[None], 0, symbol_of_class)
@@ -133,7 +133,7 @@ def _workspace_floats(frames: int, symbols: int, length: int) -> int:
 def _cudnn(logits: Array, labels: Array, label_counts: Array, frame_counts: Array) -> list[Array]:
     (batch, frames, symbols), length = logits.shape, max(labels.shape[1], _SHORTEST_PADDING)
     labels = jnp.pad(labels, [(0, 0), (0, length - labels.shape[1])])
-    offsets = jnp.arange(length)[None]
+    offsets = jnp.arange(length, dtype=jnp.int32)[None]
     starts = (jnp.cumsum(label_counts) - label_counts)[:, None]
     places = jnp.where(offsets < label_counts[:, None], starts + offsets, labels.size)
     joined = jnp.ones(labels.size, jnp.int32).at[places].set(labels, mode="drop")

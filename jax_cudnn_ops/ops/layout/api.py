@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn_ops.core import FLOATS, Backend, Implementation, Shape, arguments, choose, sharding
+from jax_cudnn_ops.core.dtypes import promote
 from jax_cudnn_ops.ops.common import elementwise, limits
 from jax_cudnn_ops.ops.layout.permute import permute
 from jax_cudnn_ops.ops.layout.slices import Slice, copy_slices
@@ -61,7 +62,7 @@ def transform(
     promoted = jnp.result_type(x, *factors)
     result_dtype = promoted if dtype is None else _check_dtype(dtype)
     product_dtype = result_dtype if promoted in FLOATS and result_dtype in FLOATS else promoted
-    case = x, order, widths, jnp.promote_types(promoted, result_dtype)
+    case = x, order, widths, promote(promoted, result_dtype)
     context = choose("transform", implementation, _TRANSFORM_BACKENDS, [x], *case)
     y = permute(x, order, context)
     for axis, (low, high) in enumerate(widths):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import FLOATS, Backend, Implementation, arguments, choose
+from jax_cudnn_ops.core import FLOATS, Backend, Implementation, accumulator, arguments, choose
 from jax_cudnn_ops.ops.reduction import cudnn, primitives, reference
 
 _EXTREMES = ("min", "max", "abs_max")
@@ -77,7 +77,7 @@ def arg_reduce(
         return reference.first_extreme(values, axis, smallest=op == "min")
     # cuDNN's indices need not be the first of a tie, so it finds the value and XLA the place.
     best = primitives.reduce(lax.stop_gradient(x), kind=op, axes=(axis,), context=context)
-    return jnp.argmax((values == best) | jnp.isnan(values), axis)
+    return jnp.argmax((values.astype(best.dtype) == best) | jnp.isnan(values), axis)
 
 
 def mean(
@@ -95,7 +95,10 @@ def mean(
     divisor = count if jax.export.is_symbolic_dim(count) else float(count)
     narrow = None if factors else dtype  # With factors, the one rounding comes after them.
     means = primitives.total(arguments.inexact(x), axes, context, divisor=divisor, dtype=narrow)
-    y = math.prod(factors, start=means).astype(dtype)  # type: ignore[attr-defined]
+    wide = accumulator(dtype)
+    for factor in factors:
+        means = means.astype(wide) * factor.astype(wide)
+    y = means.astype(dtype)
     return y if arguments.flag(op, "keepdims", keepdims) else y.squeeze(axes)
 
 

@@ -11,9 +11,11 @@ from support.harness import Row
 
 def ctc_arguments(logits, signs, blank):
     """One padded frame at most, and up to two labels, which may repeat."""
-    frame_paddings = (np.arange(4) == 1) & (signs[:, :1] > 0)
-    labels = (blank + 1 + 2 * (signs[:, 1:3] > 0)) % logits.shape[2]
-    return frame_paddings, labels, np.arange(2) >= (signs[:, 3:] > 0).sum(1, keepdims=True)
+    is_set = (signs > 0).astype("int32")
+    frame_paddings = np.int32([[0, 1, 0, 0]]) * is_set[:, :1] > 0
+    labels = (blank + 1 + 2 * is_set[:, 1:3]) % logits.shape[2]
+    counts = is_set[:, 3:4] + is_set[:, 4:]
+    return frame_paddings, labels, np.int32([[0, 1]]) >= counts
 
 
 def ctc(logits, signs, *, blank):
