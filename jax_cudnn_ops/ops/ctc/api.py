@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -156,11 +157,11 @@ def _losses(
     return jnp.where(invalid, jnp.nan, losses)
 
 
+@jax.vmap  # XLA would gather a sharded batch that was indexed by its rows.
 def _close_gaps(labels: Array, is_label: Array) -> Array:
-    """Moves the labels that count to the front of their rows."""
-    rows, length = jnp.arange(labels.shape[0])[:, None], labels.shape[1]
-    places = jnp.where(is_label, jnp.cumsum(is_label, 1, dtype=jnp.int32) - 1, length)
-    return labels.at[rows, places].set(labels, mode="drop")
+    """Moves the labels that count to the front of their row."""
+    places = jnp.where(is_label, jnp.cumsum(is_label, dtype=jnp.int32) - 1, labels.size)
+    return labels.at[places].set(labels, mode="drop")
 
 
 @_loss.def_value_and_jvp
