@@ -55,7 +55,7 @@ def grid_sample(context: Context, x: Array, grid: Array, **params: Any) -> Array
         return sample(grid).astype(dtype)
     # cuDNN may add a point that is not finite to the image's gradient, so it is shown none.
     is_finite = jnp.isfinite(grid).all(3, keepdims=True)
-    y = sample(jnp.where(is_finite, reference.nearer(grid), 0))
+    y = sample(jnp.clip(jnp.where(is_finite, grid, 0), -reference.FAR, reference.FAR))
     return jnp.where(jnp.moveaxis(is_finite, 3, band), y, jnp.nan).astype(dtype)
 
 

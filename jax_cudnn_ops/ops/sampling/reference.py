@@ -16,7 +16,7 @@ MODES = ("bilinear", "nearest", "bicubic")
 PADDING_MODES = ("zeros", "border", "reflection")
 
 _SHARPNESS = -0.75  # Of the cubic kernel, as in PyTorch.
-_FAR = 1e20  # Outside any image, and still finite when counted in pixels.
+FAR = 1e20  # Outside any image, and still finite when counted in pixels.
 _LONGEST_TABLE = 4096  # Points along an axis that the program may hold as a constant.
 
 Tap = tuple[Array, Array]
@@ -68,15 +68,17 @@ def grid_sample(x: Array, grid: Array, *, sampler: Sampler) -> Array:
     return jnp.moveaxis(y, 3, sampler.band).astype(dtype)
 
 
-def pixels(points: Array, size: Any, align_corners: bool) -> Array:
-    """Where points lie along an axis, with the pixels' centres at whole numbers."""
-    return (points + 1) / 2 * (size - 1) if align_corners else ((points + 1) * size - 1) / 2
+def pixels(points: Array, size: Any, align_corners: bool, *, has_border: bool = False) -> Array:
+    """Where points lie along an axis, with the pixels' centres at whole numbers.
 
-
-def nearer(points: Array, *, keeps_infinity: bool = True) -> Array:
-    """Brings in the points that are so far out that their place in pixels would overflow."""
-    is_far = (jnp.abs(points) > _FAR) & ~(jnp.isinf(points) & keeps_infinity)
-    return jnp.where(is_far, jnp.sign(points) * _FAR, points)
+    One so far out that its place would overflow comes nearer. A border also catches infinity.
+    """
+    span = size - int(align_corners)
+    is_far = (jnp.abs(points) > FAR) & (jnp.isfinite(points) | has_border)
+    # This also keeps the product from fusing with the subtraction. XLA may do that for a tap's
+    # index and not for its weight, which then disagree by a whole pixel.
+    doubled = jnp.where(is_far, jnp.sign(points) * FAR * span, (points + 1) * span)
+    return (doubled if align_corners else doubled - 1) / 2
 
 
 def _pick(image: Array, rows: Array, columns: Array) -> Array:
@@ -97,7 +99,7 @@ def _taps(points: Array, size: int, sampler: Sampler) -> list[Tap]:
         is_inside = (place >= 0) & (place <= size - 1)
         return jnp.where(is_inside, place, -1).astype(jnp.int32), weight
 
-    place = pixels(nearer(points, keeps_infinity=padding_mode != "border"), size, align_corners)
+    place = pixels(points, size, align_corners, has_border=padding_mode == "border")
     if mode == "bicubic":
         start = jnp.floor(place)
         return [tap(confine(start + i), _cubic(place - start, i)) for i in (-1, 0, 1, 2)]
