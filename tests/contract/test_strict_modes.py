@@ -1,5 +1,7 @@
 """Every op under JAX's strict modes. Their faults show while tracing, so nothing is compiled."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,8 @@ def dtype(request):
 
 @pytest.fixture(autouse=True)
 def strict():
+    gc.collect()
+    gc.freeze()  # The leak check searches every object that is not frozen, many times over.
     with (
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),
