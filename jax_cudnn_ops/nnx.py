@@ -16,8 +16,9 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.core import arguments
+from jax_cudnn_ops.core import arguments, patches
 from jax_cudnn_ops.core.dtypes import FLOATS
+from jax_cudnn_ops.ops.common.windows import SAME
 from jax_cudnn_ops.ops.recurrent.weights import Layer, LSTMState, RNNWeights, as_layers, with_biases
 
 __all__ = [
@@ -51,11 +52,12 @@ class Conv(nnx.Conv):
     ) -> Array:
         """`activation(conv(inputs) + residual)`, for `inputs (*batch, *spatial, in_features)`."""
         is_plain = (
-            _is_jaxs_own(self.conv_general_dilated)
+            self.conv_general_dilated is lax.conv_general_dilated
+            and not patches.of_products()
             and self.preferred_element_type is None
             and out_sharding is None
             and np.all(np.equal(self.input_dilation or 1, 1))
-            and (not isinstance(self.padding, str) or self.padding in ("SAME", "VALID"))
+            and (not isinstance(self.padding, str) or self.padding in (*SAME, "VALID"))
             and 1 <= len(self.kernel_size) <= 3
             and (self.mask is None or self.mask.shape == self.kernel.shape)
         )
@@ -374,14 +376,6 @@ def _value(parameter: nnx.Param | None) -> Array | None:
 
 def _cast(arrays: Any, dtype: DTypeLike | None) -> Any:
     return arrays if dtype is None else jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
-
-
-def _is_jaxs_own(convolve: Any) -> bool:
-    """Whether it is `lax`'s function, unpatched. Qwix keeps the function and swaps its code."""
-    code, own = getattr(convolve, "__code__", None), lax.conv_dimension_numbers.__code__
-    return convolve is lax.conv_general_dilated and (
-        code is not None and code.co_filename == own.co_filename
-    )
 
 
 def _are_floats(*arrays: Array | None) -> bool:

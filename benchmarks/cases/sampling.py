@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_cudnn_ops as jco
-from benchmarks.layer import BOTH, SINGLE, Layer, Shape, cases, functional
+from benchmarks.layer import SINGLE, Layer, Shape, cases, functional
 from benchmarks.measure import Case
 
 
@@ -57,10 +57,10 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     def points(theta):
         ys, xs = jnp.meshgrid(*[jnp.linspace(-1, 1, 256)] * 2, indexing="ij")
         base = jnp.stack([xs, ys, jnp.ones_like(xs)])
-        return jnp.einsum("nij,jhw->nhwi", theta, base).astype(theta.dtype)
+        return jnp.einsum("nij,jhw->nhwi", theta, base)
 
     ours = partial(jco.affine_grid, size=(256, 256), align_corners=True)
-    yield Layer("affine_grid/256", [(256, 2, 3)], [], ours, points), BOTH
+    yield Layer("affine_grid/256", [(256, 2, 3)], [], ours, points), SINGLE
 
 
 def all_cases(scale: float) -> Iterator[Case]:

@@ -90,15 +90,16 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
         >>> entry.op, entry.shapes, entry.implementation
         ('band_mean', ((2, 4, 4, 8),), 'cudnn')
     """
-    leaves, structure = jax.tree.flatten((args, kwargs))
+    # A model is traced as a copy, so that it may update its state, and keeps the one it has.
+    leaves, structure = jax.tree.flatten((f, args, kwargs))
     array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
     def call(traced: dict[int, jax.Array]) -> list[jax.Array]:
-        given, named = jax.tree.unflatten(
+        g, given, named = jax.tree.unflatten(
             structure, [traced.get(i, x) for i, x in enumerate(leaves)]
         )
-        return [y for y in jax.tree.leaves(f(*given, **named)) if isinstance(y, jax.core.Tracer)]
+        return [y for y in jax.tree.leaves(g(*given, **named)) if isinstance(y, jax.core.Tracer)]
 
     records = trace_with_records(call, arrays)
     # JAX and Flax may trace a loop's body twice, and drop the first trace.

@@ -3,7 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 from support.harness import lower_for_cuda, targets
 
 import jax_cudnn_ops as jco
@@ -82,3 +84,27 @@ def test_explain_gives_reasons():
     assert "int32" in reason(x.astype(np.int32))
     assert "empty" in reason(x[:0])
     assert str(jco.explain(np.shape, x)) == "no jax_cudnn_ops calls"
+
+
+def test_explain_takes_keywords_and_leaves_a_model_as_it_was():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model, x = jco.nnx.BatchNorm(8, rngs=nnx.Rngs(0)), np.ones((4, 8), "f")
+    for is_frozen, op in [(False, "batch_norm"), (True, "batch_norm_inference")]:
+        assert [e.op for e in jco.explain(model, x=x, use_running_average=is_frozen)] == [op]
+    assert not model.mean[...].any()
+
+
+@pytest.mark.parametrize("op", ["attention", "lstm"])
+def test_a_patched_product_is_followed_and_not_kept(op, monkeypatch):
+    x, einsum = np.ones((2, 3, 4, 8), "e"), jnp.einsum
+    weights = jco.init_rnn(jax.random.key(0), "lstm", 8, 8)
+    f = {
+        "attention": lambda x: jco.dot_product_attention(x, x, x),
+        "lstm": lambda x: jco.lstm(x[0], weights, precision="highest")[0],
+    }[op]
+    with monkeypatch.context() as patch:
+        patch.setattr(jnp, "einsum", lambda *args, **named: -einsum(*args, **named))
+        assert "einsum is patched" in jco.explain(f, x)[0].reason
+        patched = f(x)
+    assert jco.explain(f, x)[0].implementation != "xla"
+    np.testing.assert_allclose(f(x), -patched if op == "attention" else patched, 1e-3)

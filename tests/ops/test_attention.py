@@ -68,7 +68,12 @@ def compare(f, expected, inputs):
     tolerance = TOLERANCES[
         min((x.dtype for x in (y, *inputs)), key=lambda d: jnp.finfo(d).nmant).name
     ]
+    assert_close_to_largest(found, wanted, tolerance)
+
+
+def assert_close_to_largest(found, wanted, tolerance=TOLERANCES["bfloat16"]):
     for actual, right in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
+        right = np.asarray(right, "f")
         bound = tolerance / 2 * (largest if (largest := abs(right).max()) > 1e-4 else 1)
         np.testing.assert_allclose(np.asarray(actual, "f"), right, 0, bound, strict=True)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.harness import assert_close, normal, skip_auto, value_and_pullback
 
 import jax_cudnn_ops as jco
-from ops.test_attention import check, lengths, problem
+from ops.test_attention import assert_close_to_largest, check, lengths, problem
 
 attend = jco.dot_product_attention
 B, T = 3, 12
@@ -26,7 +26,7 @@ def step(inputs, dy, way, ends):
         "lengths": dict(query_seq_lengths=ends, key_value_seq_lengths=ends),
         "mask": dict(mask=is_live & is_live.mT),
         "causal mask": dict(mask=is_live & is_live.mT, is_causal=True),
-        "window and lengths": dict(
+        "window": dict(
             query_seq_lengths=ends, key_value_seq_lengths=ends, local_window_size=(2, 3)
         ),
         "mask of keys": dict(mask=is_live, query_seq_lengths=ends),
@@ -37,8 +37,7 @@ def step(inputs, dy, way, ends):
     return value_and_pullback(lambda *x: jnp.where(is_live, attend(*x, **options), 0), inputs, dy)
 
 
-WAYS = ["lengths", "mask", "causal mask", "window and lengths", "mask of keys", "bias"]
-WAYS += ["infinite bias"]
+WAYS = ["lengths", "mask", "causal mask", "window", "mask of keys", "bias", "infinite bias"]
 jitted_step = jax.jit(step, static_argnums=2)
 
 
@@ -50,7 +49,9 @@ def check_junk(way, ends, junk, **sizes):
         for fills in ([0] * 3, junk)
     )
     dy = normal(inputs[0].shape, "bfloat16", seed=9)
-    assert_close(jitted_step(dirty, dy, way, ends), jitted_step(clean, dy, way, ends), 3e-2)
+    found, expected = (jitted_step(x, dy, way, ends) for x in (dirty, clean))
+    assert all(np.isfinite(np.float32(x)).all() for x in jax.tree.leaves(expected))
+    assert_close_to_largest(found, expected)
 
 
 @skip_auto

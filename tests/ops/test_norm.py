@@ -31,6 +31,7 @@ from jax_cudnn_ops.core import BatchAxes, Context, Options
 from jax_cudnn_ops.ops.common.activations import KINDS as ACTIVATIONS
 from jax_cudnn_ops.ops.norm import cudnn as cudnn_norms
 from jax_cudnn_ops.ops.norm import native_batch, reference
+from jax_cudnn_ops.runtime import library
 
 CENTRED = {
     "batch": (lambda x, *rest: jco.batch_norm(x, *rest, epsilon=1e-6)[0], (0, 1)),
@@ -66,6 +67,16 @@ def test_constant_data_gives_zero(kind, dtype, implementation, shape, emulated):
     f, _ = CENTRED[kind]
     for value in (1000.1, 1004.7, -999.3):
         assert np.abs(wide(jax.jit(f)(np.full(shape, value, dtype)))).max() < 1e-6
+
+
+@pytest.mark.gpu
+def test_constant_channels_on_cudnn_after_a_refusal(monkeypatch):
+    ask, x = library.refusal, np.broadcast_to(1000 + normal(64), (32, 196, 64))
+    monkeypatch.setattr(library, "refusal", lambda p: "no" if "forward_sums" in p else ask(p))
+    assert jco.explain(jco.batch_norm, x)[0].implementation == "cudnn"
+    y, mean, _ = jco.batch_norm(x)
+    np.testing.assert_array_equal(y, 0)
+    np.testing.assert_array_equal(mean, x[0, 0])
 
 
 @skip_auto

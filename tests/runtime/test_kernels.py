@@ -88,6 +88,7 @@ def test_every_kernel_compiles(architecture, dtype, native):
         )
         stem = partial(jco.conv, strides=2), normal((1, 8, 8, 3), "e"), normal((7, 7, 3, 8), "e")
         texts.append(lower_for_cuda(*stem))
+        texts.append(lower_for_cuda(jco.layer_norm, normal((4, 8))))
         attention = partial(jco.dot_product_attention, key_value_seq_lengths=[2])
         texts.append(training_step(attention, *normal((3, 1, 4, 2, 8), "e"), normal((4, 4))))
     found = [launch for text in texts for launch in launches(text)]

@@ -12,13 +12,13 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn_ops.core import Backend, BatchAxes, BatchOp, Shape, arguments, choose, sharding
+from jax_cudnn_ops.core.arguments import LARGEST_SIZE
 from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.ops.attention import cudnn, reference
 from jax_cudnn_ops.ops.attention.reference import Hooks, Operands, SlidingWindow
 from jax_cudnn_ops.ops.common.shapes import with_rank
 
 _OP = "dot_product_attention"
-_FAR = 2**31 - 1  # Positions are int32.
 BACKENDS = (Backend("cudnn", cudnn.attend, cudnn.unsupported),)
 _attend = BatchOp("attention", reference.attend, BACKENDS)
 
@@ -88,17 +88,17 @@ def dot_product_attention(
     rest = (
         None if bias is None else _check_logits("bias", bias, logits),
         None if mask is None else _check_mask(mask, logits),
-        _check_lengths("query_seq_lengths", query_seq_lengths, tuple(batch)),
-        _check_lengths("key_value_seq_lengths", key_value_seq_lengths, tuple(batch)),
+        _check_lengths("query_seq_lengths", query_seq_lengths, query),
+        _check_lengths("key_value_seq_lengths", key_value_seq_lengths, key),
     )
-    window = _check_window(local_window_size, _flag("is_causal", is_causal))
+    window = _check_window(local_window_size, arguments.flag(_OP, "is_causal", is_causal))
     factor = _check_scale(scale, size)
     dropout = _check_dropout(dropout_rng, dropout_rate, broadcast_dropout, deterministic)
     on_weights = _on_weights(logits, module, dropout)
     hooks = Hooks(on_weights, qk_attn_weights_einsum, attn_weights_value_einsum)
     params: dict[str, Any] = dict(
         precision=arguments.precision(_OP, precision),
-        wants_residual=_flag("return_residual", return_residual),
+        wants_residual=arguments.flag(_OP, "return_residual", return_residual),
     )
     context = choose(_OP, implementation, BACKENDS, [query, key], query, value, hooks)
 
@@ -186,10 +186,10 @@ def _check_mask(value: Any, logits: Shape) -> Array:
     return mask.astype(bool)
 
 
-def _check_lengths(name: str, value: Any, batch: Shape) -> Array | None:
+def _check_lengths(name: str, value: Any, x: Array) -> Array | None:
     if value is None:
         return None
-    lengths = arguments.integers(_OP, name, value)
+    lengths, batch = arguments.integers(_OP, name, value, most=x.shape[-3]), x.shape[:-3]
     if with_rank(lengths, 1).shape != (batch or (1,)):
         raise ValueError(
             f"{_OP}: {name} must have shape {batch}, got {lengths.shape}. Pass one for each row."
@@ -197,25 +197,17 @@ def _check_lengths(name: str, value: Any, batch: Shape) -> Array | None:
     return lengths
 
 
-def _flag(name: str, value: Any) -> bool:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"{_OP}: {name} must be a static bool, got a traced one. Under jit mark it static."
-        )
-    return bool(value)
-
-
 def _check_dropout(key: Any, rate: Any, broadcasts: Any, deterministic: Any) -> Any:
     """Returns the function that drops weights as Flax does, or None."""
     rate = arguments.bounded(_OP, "dropout_rate", rate, most=1)
-    if not rate or _flag("deterministic", deterministic):
+    if not rate or arguments.flag(_OP, "deterministic", deterministic):
         return None
     if key is None:
         raise ValueError(
             f"{_OP}: dropout_rate must come with dropout_rng, got {rate} and none. "
             "Pass a random key, or deterministic=True for inference."
         )
-    key, broadcasts = arguments.key(_OP, key), _flag("broadcast_dropout", broadcasts)
+    key, broadcasts = arguments.key(_OP, key), arguments.flag(_OP, "broadcast_dropout", broadcasts)
 
     def drop(weights: Array) -> Array:
         shape = (1, 1, *weights.shape[2:]) if broadcasts else weights.shape
@@ -248,7 +240,7 @@ def _check_window(window: Any, is_causal: bool) -> SlidingWindow:
             "Pass two numbers."
         )
     sides = [arguments.integer(_OP, "local_window_size", side) for side in sides]
-    left, right = (max(-_FAR, min(side, _FAR)) for side in sides)
+    left, right = (max(-LARGEST_SIZE, min(side, LARGEST_SIZE)) for side in sides)
     return SlidingWindow(left, min(right, 0) if is_causal else right)
 
 

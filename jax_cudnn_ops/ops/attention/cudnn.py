@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import FLOAT32, Context, CustomVjp, Options, Saved, UnsupportedError
+from jax_cudnn_ops.core import (
+    FLOAT32,
+    Context,
+    CustomVjp,
+    Options,
+    Saved,
+    UnsupportedError,
+    patches,
+)
 from jax_cudnn_ops.ops.attention import hiding, reference
 from jax_cudnn_ops.ops.attention.hiding import Residuals
 from jax_cudnn_ops.ops.attention.reference import Hooks, Operands, SlidingWindow, zero_padding
@@ -38,7 +46,7 @@ def unsupported(query: Any, value: Any, hooks: Hooks) -> str | None:
         return f"cuDNN takes head sizes to {_LARGEST_HEAD}"
     if any(hooks):
         return "cuDNN cannot apply Flax's dropout mask or einsums, nor sow its weights"
-    return None
+    return patches.of_products()
 
 
 def prepare(

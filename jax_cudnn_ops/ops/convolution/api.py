@@ -9,7 +9,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import Backend, Implementation, arguments, choose
+from jax_cudnn_ops.core import Backend, Implementation, arguments, choose, patches
 from jax_cudnn_ops.ops.common import limits
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
@@ -18,7 +18,7 @@ from jax_cudnn_ops.ops.convolution import cudnn, primitives
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.pointwise.activation import activate
 
-BACKENDS = (Backend("cudnn", slower=cudnn.slower),)
+BACKENDS = (Backend("cudnn", unsupported=patches.of_products, slower=cudnn.slower),)
 
 _LAYOUT_HINT = "The window comes first, and channels_first=True applies to x alone."
 

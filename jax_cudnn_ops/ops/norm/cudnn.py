@@ -12,7 +12,7 @@ from jax_cudnn_ops.core import FLOAT32, Context, CustomVjp, Options, Saved, Unsu
 from jax_cudnn_ops.ops.common.shapes import kept
 from jax_cudnn_ops.ops.norm import reference
 from jax_cudnn_ops.ops.norm.reference import Norm, Normalised
-from jax_cudnn_ops.runtime import Graph, Value, View, check_size, custom_call
+from jax_cudnn_ops.runtime import Graph, Value, View, check_size, custom_call, kernels
 
 _PARTIAL_SUMS = 1024  # For each channel: the most that a plan keeps in its workspace.
 
@@ -36,11 +36,17 @@ def _forward(
         types = [x, statistic, statistic][: len(values)]
         y, *means, inverse = call.run(context.options, values, types)
         mean = means[0] if means else 0 * inverse
+        if not is_rms:
+            y, mean, inverse = _redo_far_rows([x, scale, bias], [y, mean, inverse], norm)
         return Normalised(y, mean, inverse, inverse**-2 - norm.epsilon), None
 
+    # Constant channels come out as zero only if they are near it. `"auto"` gets here only after
+    # our kernel was refused, and then pays for the pass.
+    origin = x[:1] if x.dtype == FLOAT32 and not context.is_required else None
+    shifted = operands if origin is None else (x - origin, *operands[1:])
     # With a momentum of 1, the next running variance is the batch's own, unbiased.
     running = custom_call.constant(0, 2 * x.shape[1], FLOAT32)
-    call = _Call(norm, jax.tree.leaves(operands), running)
+    call = _Call(norm, jax.tree.leaves(shifted), running)
     inputs: Any = [norm.epsilon, *call.inputs[:3], *call.inputs[-2:], 1.0]
     value, *statistics = call.add("norm", inputs, 5)
     if residual is not None:
@@ -52,7 +58,22 @@ def _forward(
         values.append(value > 0)
         types.append(ShapeDtypeStruct((x.size // 8,), jnp.uint8))
     y, mean, inverse, _, unbiased, *mask = call.run(context.options, values, types)
+    mean = mean if origin is None else mean + origin
     return Normalised(y, mean, inverse, unbiased * (1 - 1 / len(x))), mask[0] if mask else None
+
+
+def _redo_far_rows(operands: list[Array], results: list[Array], norm: Norm) -> list[Array]:
+    x = operands[0]
+    return kernels.launch(
+        "ops/norm/layer_norm_redo",
+        operands,
+        results,
+        blocks=kernels.count_blocks(32 * len(x)),
+        T=x.dtype,
+        kRows=len(x),
+        kChannels=x.shape[1],
+        kEpsilon=norm.epsilon,
+    )
 
 
 def _backward(context: Context, saved: Saved, cotangents: Normalised, *, norm: Norm) -> Any:

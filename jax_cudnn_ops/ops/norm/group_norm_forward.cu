@@ -1,5 +1,5 @@
-// A tile's two sums are of its elements' distances from their group's first, and of their squared
-// distances from their own mean. So nothing comes from a difference of large numbers.
+// A tile reports its mean, and the sum of its squared distances from that. So the variance never
+// comes from a difference of large numbers, and constant data has exactly its own mean.
 #include "ops/norm/group_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
@@ -10,14 +10,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
   Statistics* const statistics = reinterpret_cast<Statistics*>(residuals.data());
   Pixels pixels[1];
 
-  const auto origin = [&](const Tile& tile, int i) {
-    const int channel = GroupOf(tile.Channel(), i) * kGroupSize;
-    return Widen(Load<1>(x + (1LL * tile.item * kPixels * kChannels + channel))[0]);
-  };
-
   const auto sum = [&](const Tile& tile) {
-    Channels origins;
-    for (int i = 0; i < kWidth; ++i) origins[i] = origin(tile, i);
     // A thread has few elements, so it can measure them from the first.
     Channels own = {}, sums = {}, squares = {};
     int count = 0;
@@ -34,23 +27,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
     for (int i = 0; i < kWidth; ++i) {
       const Wide offset = sums[i] * (Wide(1) / max(count, 1));
       squares[i] -= offset * sums[i];
-      means[i] = own[i] - origins[i] + offset;
+      means[i] = own[i] + offset;
       sums[i] = count * means[i];
     }
     SumOverRows(shared, 0, sums);
+    const Wide share = Wide(1) / Tile::CountPixels(tile.index);
     for (int i = 0; i < kWidth; ++i) {
-      const Wide tile_mean =
-          shared.sums[0][Column() + i] * (Wide(1) / Tile::CountPixels(tile.index));
-      squares[i] += count * (means[i] - tile_mean) * (means[i] - tile_mean);
+      const Wide rough = shared.sums[0][Column() + i] * share, move = means[i] - rough;
+      squares[i] += count * move * move;
+      sums[i] = count * move;
+      means[i] = rough;
     }
-    SumOverRows(shared, 1, squares);
+    SumOverRows(shared, 0, sums, squares);
+    for (int i = 0; i < kWidth && Row() == 0; ++i) {
+      Wide& reported = shared.sums[0][Column() + i];
+      shared.sums[1][Column() + i] -= reported * reported * share;
+      reported = means[i] + reported * share;
+    }
+    __syncthreads();
   };
 
   const auto merge = [&](const Tile& tile, const TileSums* tiles) {
     Channels sums = {}, shifts;
     ForEachTile([&](int index) {
-      const auto totals = tiles[index].Read(0);
-      for (int i = 0; i < kWidth; ++i) sums[i] += totals[i];
+      const auto means = tiles[index].Read(0);
+      for (int i = 0; i < kWidth; ++i) sums[i] += Tile::CountPixels(index) * means[i];
     });
     SumOverRows(shared, 0, sums);
     for (int i = 0; i < kWidth; ++i) {
@@ -59,10 +60,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
     }
     Channels distances = {}, squares = {};
     ForEachTile([&](int index) {
-      const auto totals = tiles[index].Read(0), spreads = tiles[index].Read(1);
+      const auto means = tiles[index].Read(0), spreads = tiles[index].Read(1);
       const Wide count = Tile::CountPixels(index);
       for (int i = 0; i < kWidth; ++i) {
-        const Wide distance = totals[i] * (1 / count) - shifts[i];
+        const Wide distance = means[i] - shifts[i];
         distances[i] += count * distance;
         squares[i] += spreads[i] + count * distance * distance;
       }
@@ -73,8 +74,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
       if (Row() > 0 || (Column() + i) % kGroupSize) continue;
       const Wide offset = GroupMean(shared, 0, GroupOf(Column(), i));
       const Wide variance = GroupMean(shared, 1, GroupOf(Column(), i)) - offset * offset;
-      const Wide first = origin(tile, i), shift = first + shifts[i];
-      statistics[tile.Group(i)] = {shift, first - shift + shifts[i] + offset,
+      statistics[tile.Group(i)] = {shifts[i], offset,
                                    1 / sqrt((variance < 0 ? 0 : variance) + Wide(kEpsilon))};
     }
   };

@@ -173,11 +173,13 @@ def _run(
             f"{op}: x must have shape (batch, steps, features) or (steps, features), "
             f"got {x.shape}. Reshape it, or use jax.vmap for more batch axes."
         )
-    batch_axis = None if x.ndim == 2 else int(bool(time_major))
+    time_major = arguments.flag(op, "time_major", time_major)
+    batch_axis = None if x.ndim == 2 else int(time_major)
     batch = () if batch_axis is None else (x.shape[batch_axis],)
+    steps = x.shape[1 if batch_axis == 0 else 0]
     network = Network.parse(op, op, weights, x.shape[-1])
     state = None if state is None else _check_state(op, state, network, batch)
-    lengths = None if lengths is None else _check_lengths(op, lengths, batch)
+    lengths = None if lengths is None else _check_lengths(op, lengths, batch, steps)
     resets = None if resets is None else _check_resets(op, resets, x, network)
     rate, key = _check_dropout(op, dropout_rate, key)
     # A memory in float32 must not make 16-bit data wider.
@@ -220,8 +222,8 @@ def _check_state(op: str, state: Any, network: Network, batch: tuple[int, ...]) 
     return State(*arrays)
 
 
-def _check_lengths(op: str, value: Any, batch: tuple[int, ...]) -> Array:
-    lengths = arguments.integers(op, "lengths", value)
+def _check_lengths(op: str, value: Any, batch: tuple[int, ...], steps: int) -> Array:
+    lengths = arguments.integers(op, "lengths", value, most=steps)
     if lengths.shape != batch:
         raise ValueError(
             f"{op}: lengths must have shape {batch}, got {lengths.shape}. "
@@ -231,7 +233,7 @@ def _check_lengths(op: str, value: Any, batch: tuple[int, ...]) -> Array:
 
 
 def _check_resets(op: str, value: Any, x: Array, network: Network) -> Array:
-    resets = arguments.array(op, "resets", value)
+    resets = arguments.mask(op, "resets", value)
     if resets.shape != x.shape[:-1]:
         raise ValueError(
             f"{op}: resets must have shape {x.shape[:-1]} to match x {x.shape}, "
@@ -242,7 +244,7 @@ def _check_resets(op: str, value: Any, x: Array, network: Network) -> Array:
             f"{op}: resets must go with one direction, got bidirectional weights. "
             "Split the sequences, and pass lengths."
         )
-    return resets.astype(bool)
+    return resets
 
 
 def _check_dropout(op: str, value: Any, key: Any) -> tuple[float, Array | None]:

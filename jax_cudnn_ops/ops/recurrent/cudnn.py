@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core import BatchAxes, Context, CustomVjp, Saved, UnsupportedError
+from jax_cudnn_ops.core import BatchAxes, Context, CustomVjp, Saved, UnsupportedError, patches
 from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64
 from jax_cudnn_ops.ops.recurrent import reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
@@ -36,7 +36,7 @@ def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> s
         return f"cuDNN projects only to a smaller size, not {network.hidden} to {network.output}"
     if dtype == FLOAT64 and cell.clip not in (None, float(np.float32(cell.clip or 0))):
         return f"cuDNN would round cell_clip={cell.clip} to float32"
-    return None
+    return patches.of_products()
 
 
 def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:

@@ -21,6 +21,7 @@ from jax_cudnn_ops.core import (
     Saved,
     UnsupportedError,
     accumulator,
+    patches,
     type_of,
 )
 from jax_cudnn_ops.ops.common.shapes import round_up
@@ -94,7 +95,7 @@ def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> s
         return (
             f"{weights} need {'' if is_portable else 'an attached GPU of '}compute capability 9.0"
         )
-    return None
+    return patches.of_products()
 
 
 def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:

@@ -103,6 +103,8 @@ def init_rnn(
             f"{op}: num_layers must be at most {_MAX_LAYERS}, got {layers}. Pass fewer, or join "
             "the lists of several calls."
         )
+    bidirectional = arguments.flag(op, "bidirectional", bidirectional)
+    use_bias = arguments.flag(op, "use_bias", use_bias)
     directions, rows = 2 if bidirectional else 1, gates * hidden
 
     def shapes(layer: int) -> list[tuple[int, ...] | None]:
