@@ -46,6 +46,17 @@ Buffer Describe(const ffi::AnyBuffer& buffer) {
           static_cast<int64_t>(buffer.element_count())};
 }
 
+std::vector<Buffer> Describe(ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  std::vector<Buffer> buffers;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    buffers.push_back(Describe(Unwrap(operands.get<ffi::AnyBuffer>(i))));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    buffers.push_back(Describe(*Unwrap(results.get<ffi::AnyBuffer>(i))));
+  }
+  return buffers;
+}
+
 // As zlib's.
 uint32_t Crc32(std::string_view text) {
   uint32_t crc = ~0u;
@@ -80,12 +91,14 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::RemainingArgs, ffi::Rem
 }
 
 // Runs before every execution and outside stream capture, so handles and plans are made here.
-template <auto prepare>
-ffi::Error Initialize(int32_t ordinal, CallSite* site, ffi::RemainingArgs, ffi::RemainingRets) {
+template <bool replayed>
+ffi::Error Initialize(int32_t ordinal, CallSite* site, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results) {
   return CatchErrors([&] {
     Device& device = Device::Get(ordinal);
     try {
-      (site->program.*prepare)(device);
+      site->program.Prepare(device);
+      if (replayed) site->program.PrepareReplay(device, Describe(operands, results));
     } catch (const Unavailable&) {
       throw;
     } catch (const Unsupported& refusal) {
@@ -103,16 +116,8 @@ ffi::Error Initialize(int32_t ordinal, CallSite* site, ffi::RemainingArgs, ffi::
 template <auto run>
 ffi::Error Execute(int32_t device, CUstream stream, CallSite* site, ffi::RemainingArgs operands,
                    ffi::RemainingRets results) {
-  return CatchErrors([&] {
-    std::vector<Buffer> buffers;
-    for (size_t i = 0; i < operands.size(); ++i) {
-      buffers.push_back(Describe(Unwrap(operands.get<ffi::AnyBuffer>(i))));
-    }
-    for (size_t i = 0; i < results.size(); ++i) {
-      buffers.push_back(Describe(*Unwrap(results.get<ffi::AnyBuffer>(i))));
-    }
-    (site->program.*run)(Device::Get(device), stream, buffers);
-  });
+  return CatchErrors(
+      [&] { (site->program.*run)(Device::Get(device), stream, Describe(operands, results)); });
 }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
@@ -135,13 +140,12 @@ auto BindExecute() {
       .RemainingRets();
 }
 
-XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize<&Program::Prepare>, BindInitialize());
+XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize<false>, BindInitialize());
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute<&Program::Run>, BindExecute(),
                        {ffi::Traits::kCmdBufferCompatible});
 
 // XLA captures only runs of several ops, so this one makes its own graphs.
-XLA_FFI_DEFINE_HANDLER(kInitializeReplayed, Initialize<&Program::PrepareReplayed>,
-                       BindInitialize());
+XLA_FFI_DEFINE_HANDLER(kInitializeReplayed, Initialize<true>, BindInitialize());
 XLA_FFI_DEFINE_HANDLER(kExecuteReplayed, Execute<&Program::RunReplayed>, BindExecute());
 
 constexpr XLA_FFI_TypeInfo kStateInfo = ffi::MakeTypeInfo<CallSite>();

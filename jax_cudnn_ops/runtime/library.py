@@ -92,7 +92,7 @@ def plan_on_peers(program: str) -> None:
 @functools.cache
 def _warn_once(cause: str) -> str:
     warnings.warn(
-        f'jax_cudnn_ops: "auto" takes slower ways, as {cause}', RuntimeWarning, stacklevel=1
+        f"jax_cudnn_ops cannot use some of its kernels, as {cause}", RuntimeWarning, stacklevel=1
     )
     return cause
 

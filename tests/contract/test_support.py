@@ -79,13 +79,14 @@ CALLS = {
     "divisive_norm": partial(jco.divisive_norm, size=3),
     "dropout": partial(jco.dropout, jax.random.key(0), rate=0.5),
     "affine_grid": lambda x: jco.affine_grid(x[:, 0, :2, :3], (4, 4)),
-    "dot_product_attention": lambda x: jco.dot_product_attention(x, x, x),
+    "dot_product_attention": lambda x, **options: jco.dot_product_attention(x, x, x, **options),
     "multi_head_attention": lambda x: jco.multi_head_attention(
         *[x[:, :, 0]] * 3,
         jco.AttentionWeights(*[ones(x, x.shape[3], 2, x.shape[3])] * 3, ones(x, 2, x.shape[3], 4)),
     ),
     "grid_sample": lambda x, **options: jco.grid_sample(x[..., :4], x[..., :2], **options),
 }
+DROPOUT = dict(dropout_rng=jax.random.key(0), dropout_rate=0.5)
 LOCAL = "sizes to 16, beta from 0.01 and k from 1e-5"
 # For each case that a backend cannot run: words of the error, and such a call, given the op's own.
 PAST = {
@@ -95,10 +96,7 @@ PAST = {
         "head sizes to 256",
         lambda f, x: f(jnp.tile(x, 17).astype("bfloat16")),
     ),
-    "the gradient for one query and one key": (
-        "one query and one key",
-        lambda f, x: backward(f)(x[:, :1].astype("bfloat16")),
-    ),
+    "dropout": ("dropout", lambda f, x: f(x.astype("bfloat16"), **DROPOUT)),
     "a projection": ("no projection", lambda f, x: jco.lstm(x[0], weights(x, "lstm", proj_size=4))),
     "weights too large for the chip": (
         "do not fit on the chip",

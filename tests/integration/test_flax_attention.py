@@ -105,3 +105,18 @@ def test_weights_are_stored_under_their_public_name():
     stored = jax.export.deserialize(jax.export.export(f)(weights).serialize())
     assert_close(stored.call(weights), f(weights))
     assert b"ops.attention" not in pickle.dumps(weights)
+
+
+@pytest.mark.cpu
+def test_sown_weights_serve_on_an_explicit_mesh():
+    def squares(function, x):
+        layer = linen.MultiHeadAttention(2, attention_fn=function)
+        _, variables = layer.apply(weights, x, sow_weights=True, mutable="intermediates")
+        return variables["intermediates"]["attention_weights"][0] ** 2
+
+    x = normal((2, 5, 8))
+    weights = linen.MultiHeadAttention(2).init(jax.random.key(0), x)
+    expected = squares(linen.dot_product_attention, x)
+    with jax.set_mesh(jax.make_mesh((2,), ("b",), (jax.sharding.AxisType.Explicit,))):
+        found = jax.jit(partial(squares, attend))(jax.device_put(x, jax.P("b")))
+    assert_close(found, expected)

@@ -30,6 +30,7 @@ def step(inputs, dy, way, ends):
             query_seq_lengths=ends, key_value_seq_lengths=ends, local_window_size=(2, 3)
         ),
         "mask of keys": dict(mask=is_live, query_seq_lengths=ends),
+        "future of padded queries": dict(mask=jnp.tri(is_live.shape[3]), query_seq_lengths=ends),
         "bias": dict(bias=jnp.where(is_live, 0, -1e9), query_seq_lengths=ends),
         "infinite bias": dict(bias=jnp.where(is_live & is_live.mT, 0, -jnp.inf)),
     }[way]
@@ -38,6 +39,7 @@ def step(inputs, dy, way, ends):
 
 
 WAYS = ["lengths", "mask", "causal mask", "window", "mask of keys", "bias", "infinite bias"]
+WAYS += ["future of padded queries"]
 jitted_step = jax.jit(step, static_argnums=2)
 
 
@@ -125,3 +127,37 @@ def test_a_mask_outranks_a_bias(implementation):
 def test_left_padding_across_tiles(cudnn):
     bias = np.where(np.arange(520) < lengths(300, 0, 520, 128)[:, None, None, None], -1e9, 0)
     check([*problem(queries=520, keys=520, size=64), bias.astype("f")], is_causal=True)
+
+
+@skip_auto
+@pytest.mark.parametrize(("padding", "future"), [(-1e30, np.finfo("f").min), (-1e9, -1.2e9)])
+def test_a_lower_bias_hides_the_future_from_padding(padding, future, implementation):
+    q, k, v = problem(queries=T, keys=T)
+    bias = np.where(POSITIONS < 5, padding, 0).astype("f")
+    found = attend(q, k, v, np.where(np.tri(T), bias, np.float32(future)))
+    assert_close(found, attend(q, k, v, bias, is_causal=True), 3e-2)
+
+
+@skip_auto
+@pytest.mark.parametrize("junk", [np.nan, 3e38])
+def test_padding_spoils_no_gradient_of_a_scale_or_a_projection(junk, implementation):
+    ends, shape = lengths(T, 5, 0), (8, 2, 8)
+    weights = [normal(shape, "bfloat16", seed) / 4 for seed in range(4)]
+    weights = jco.AttentionWeights(*weights[:3], weights[3].transpose(1, 2, 0))
+    options = dict(query_seq_lengths=ends, key_value_seq_lengths=ends)
+
+    @jax.jit
+    @jax.grad
+    def gradient(parameters, fill):
+        is_live = ends[:, None, None] > POSITIONS[:, None]
+        x = jnp.where(is_live, normal((B, T, 8), "bfloat16"), fill)
+        y = jco.multi_head_attention(x, x, x, parameters[0], scale=parameters[1], **options)
+        return jnp.sin(y.astype("f")).sum()
+
+    assert_close_to_largest(gradient((weights, 0.3), junk), gradient((weights, 0.3), 0.0))
+
+
+def test_a_large_traced_scale_does_not_overflow_float16(emulated):
+    q, k, v = problem("float16")
+    found = jax.jit(attend)(q * 1000, k / 10_000, v, scale=100.0)
+    assert_close(found, attend(np.float32(q * 1000), np.float32(k / 10_000), v, scale=100.0), 1e-2)

@@ -84,11 +84,12 @@ void Program::Try(Device& device) const { GetPlans(device, Purpose::kQuestion); 
 
 void Program::Prepare(Device& device) { PreparedFor(device); }
 
-void Program::PrepareReplayed(Device& device) {
+void Program::PrepareReplay(Device& device, const std::vector<Buffer>& buffers) {
   Prepared& prepared = PreparedFor(device);
   const Handle::Lease handle = device.launching.Acquire();
   const ContextScope scope(device.context);
-  prepared.replay.Update(device.launching.own_stream(), Enqueuer(prepared.plans, handle.get()));
+  prepared.replay.Prepare(device.launching.own_stream(), buffers,
+                          Enqueuer(prepared.plans, handle.get()));
 }
 
 Replay::Enqueue Program::Enqueuer(const Plans& plans, cudnnHandle_t handle) const {

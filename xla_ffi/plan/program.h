@@ -21,8 +21,8 @@ class Program {
   void Try(Device& device) const;
   // Builds the plans for `device`. After the first call it is a look-up.
   void Prepare(Device& device);
-  // Also records the graphs that earlier calls of `RunReplayed` have asked for.
-  void PrepareReplayed(Device& device);
+  // Records a graph, if `RunReplayed` has seen these buffers before.
+  void PrepareReplay(Device& device, const std::vector<Buffer>& buffers);
   // `buffers` holds the operands, the results and, last, the workspace.
   void Run(Device& device, CUstream stream, const std::vector<Buffer>& buffers);
   // The same from a CUDA graph of its own. `stream` must not be under capture.

@@ -55,30 +55,35 @@ Replay::Executable Replay::Record(CUstream stream, const std::vector<Buffer>& bu
   return Executable(executable);
 }
 
-void Replay::Run(CUstream stream, const std::vector<Buffer>& buffers, const Enqueue& enqueue) {
-  const auto entry = std::find_if(recent_.begin(), recent_.end(), [&](const Entry& known) {
-    return std::equal(buffers.begin(), buffers.end(), known.buffers.begin(),
+std::list<Replay::Entry>::iterator Replay::Find(const std::vector<Buffer>& buffers) {
+  return std::find_if(recent_.begin(), recent_.end(), [&](const Entry& known) {
+    return std::equal(buffers.begin(), buffers.end(), known.buffers.begin(), known.buffers.end(),
                       [](const Buffer& a, const Buffer& b) { return a.data == b.data; });
   });
+}
+
+void Replay::Prepare(CUstream own_stream, const std::vector<Buffer>& buffers,
+                     const Enqueue& enqueue) {
+  while (recent_.size() > kRemembered) recent_.pop_back();
+  const auto entry = Find(buffers);
+  if (entry != recent_.end() && !entry->graph) {
+    entry->graph = Record(own_stream, entry->buffers, enqueue);
+  }
+}
+
+void Replay::Run(CUstream stream, const std::vector<Buffer>& buffers, const Enqueue& enqueue) {
+  const auto entry = Find(buffers);
   if (entry != recent_.end()) {
     recent_.splice(recent_.begin(), recent_, entry);
-    entry->is_wanted = true;
     if (entry->graph) {
       JCO_DRIVER(cuGraphLaunch, entry->graph.get(), stream);
       ++replays;
       return;
     }
   } else if (buffers[0].groups <= kMostGroups && recent_.size() < 2 * kRemembered) {
-    recent_.push_front({buffers, false, nullptr});
+    recent_.push_front({buffers, nullptr});
   }
   for (int64_t group = 0; group < buffers[0].groups; ++group) enqueue(stream, buffers, group);
-}
-
-void Replay::Update(CUstream own_stream, const Enqueue& enqueue) {
-  while (recent_.size() > kRemembered) recent_.pop_back();
-  for (Entry& entry : recent_) {
-    if (entry.is_wanted && !entry.graph) entry.graph = Record(own_stream, entry.buffers, enqueue);
-  }
 }
 
 int64_t Replays() { return replays; }

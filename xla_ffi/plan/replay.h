@@ -15,12 +15,11 @@ class Replay {
   // Enqueues one group's work on a stream.
   using Enqueue = std::function<void(CUstream, const std::vector<Buffer>&, int64_t group)>;
 
-  // A graph holds its buffers' addresses, so one is wanted when those come a second time. In it,
-  // the groups run side by side.
+  // A graph holds its buffers' addresses, so one is recorded when those come a second time. In it,
+  // the groups run side by side. Call this before the execution: it allocates, which can deadlock
+  // against a collective in flight.
+  void Prepare(CUstream own_stream, const std::vector<Buffer>& buffers, const Enqueue& enqueue);
   void Run(CUstream stream, const std::vector<Buffer>& buffers, const Enqueue& enqueue);
-  // Records the graphs that are wanted, and frees the oldest. Call it between executions: it
-  // allocates, which can deadlock against a collective in flight.
-  void Update(CUstream own_stream, const Enqueue& enqueue);
 
  private:
   struct Deleter {
@@ -29,12 +28,12 @@ class Replay {
   using Executable = std::unique_ptr<std::remove_pointer_t<CUgraphExec>, Deleter>;
   struct Entry {
     std::vector<Buffer> buffers;
-    bool is_wanted;
     Executable graph;
   };
 
   static Executable Record(CUstream stream, const std::vector<Buffer>& buffers,
                            const Enqueue& enqueue);
+  std::list<Entry>::iterator Find(const std::vector<Buffer>& buffers);
 
   std::list<Entry> recent_;  // The latest first.
 };

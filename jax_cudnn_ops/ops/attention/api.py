@@ -19,7 +19,7 @@ from jax_cudnn_ops.ops.attention.reference import Hooks, Operands, SlidingWindow
 from jax_cudnn_ops.ops.common.shapes import with_rank
 
 _OP = "dot_product_attention"
-BACKENDS = (Backend("cudnn", cudnn.attend, cudnn.unsupported),)
+BACKENDS = (Backend("cudnn", cudnn.attend, cudnn.unsupported, cudnn.unsafe),)
 _attend = BatchOp("attention", reference.attend, BACKENDS)
 
 
@@ -94,13 +94,12 @@ def dot_product_attention(
     window = _check_window(local_window_size, arguments.flag(_OP, "is_causal", is_causal))
     factor = _check_scale(scale, size)
     dropout = _check_dropout(dropout_rng, dropout_rate, broadcast_dropout, deterministic)
-    on_weights = _on_weights(logits, module, dropout)
-    hooks = Hooks(on_weights, qk_attn_weights_einsum, attn_weights_value_einsum)
+    hooks = Hooks(dropout, module is not None, qk_attn_weights_einsum, attn_weights_value_einsum)
     params: dict[str, Any] = dict(
         precision=arguments.precision(_OP, precision),
         wants_residual=arguments.flag(_OP, "return_residual", return_residual),
     )
-    context = choose(_OP, implementation, BACKENDS, [query, key], query, value, hooks)
+    context = choose(_OP, implementation, BACKENDS, [query, key], query, value, hooks, factor)
 
     def as_rows(x: Array) -> Array:
         """With one batch axis, whose size stays 1 if `x` does not vary along any."""
@@ -113,20 +112,23 @@ def dot_product_attention(
         operands = Operands(*arrays, *jax.tree.map(jnp.ravel, lengths))
         scale = traced.get("scale", factor)
         if context.backend == "xla":
-            y, sums = reference.attend(operands, scale=scale, window=window, hooks=hooks, **params)
+            y, *more = reference.attend(operands, scale=scale, window=window, hooks=hooks, **params)
         else:
             operands, scale, bounds = cudnn.prepare(operands, scale, window)
             axes = BatchAxes((jax.tree.map(lambda x: 0 if len(x) == rows else None, operands),))
-            y, sums = _attend(
+            y, *more = _attend(
                 operands, context=context, axes=axes, scale=scale, window=bounds, **params
             )
-        results = y[..., : value.shape[-1]], sums
+        results = y[..., : value.shape[-1]], *more
         return jax.tree.map(
             lambda x: x[:, :queries].reshape(*batch, queries, *x.shape[2:]), results
         )
 
     others = key, value, *rest[:2]
-    y, sums = sharding.keep_sharded(run, query, others, rest[2:], arguments.traced(scale=factor))
+    traced = arguments.traced(scale=factor)
+    y, sums, *weights = sharding.keep_sharded(run, query, others, rest[2:], traced)
+    if module is not None:
+        module.sow(_intermediates(module), "attention_weights", weights[0].swapaxes(-2, -3))
     return y if sums is None else (y, sums[..., 0].astype(y.dtype))
 
 
@@ -217,17 +219,9 @@ def _check_dropout(key: Any, rate: Any, broadcasts: Any, deterministic: Any) -> 
     return drop
 
 
-def _on_weights(shape: Shape, module: Any, dropout: Any) -> Callable[[Array], Array] | None:
-    if module is None:
-        return dropout
+def _intermediates(module: Any) -> Any:
     nnx = sys.modules.get("flax.nnx")
-    collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
-
-    def sow(weights: Array) -> Array:
-        module.sow(collection, "attention_weights", weights.reshape(shape))
-        return weights if dropout is None else dropout(weights)
-
-    return sow
+    return nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
 
 
 def _check_window(window: Any, is_causal: bool) -> SlidingWindow:

@@ -39,7 +39,7 @@ class _Node(NamedTuple):
 _FORWARD, _BACKWARD = _Node("attention", 3, 3, 1), _Node("attention_backward", 6, 5, 3)
 
 
-def unsupported(query: Any, value: Any, hooks: Hooks) -> str | None:
+def unsupported(query: Any, value: Any, hooks: Hooks, scale: Any) -> str | None:
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"cuDNN's attention takes bfloat16 and float16, and no {query.dtype}"
     if max(query.shape[-1], value.shape[-1]) > _LARGEST_HEAD:
@@ -49,13 +49,25 @@ def unsupported(query: Any, value: Any, hooks: Hooks) -> str | None:
     return patches.of_products()
 
 
+def unsafe(query: Any, value: Any, hooks: Hooks, scale: Any) -> str | None:
+    if query.dtype == jnp.float16 and not _takes(scale):
+        return "cuDNN cannot take this scale, and times the query it could overflow float16"
+    return None
+
+
+def _takes(scale: float | Array) -> bool:
+    return isinstance(scale, float) and 2**-20 < scale < 2**20
+
+
 def prepare(
     operands: Operands, scale: float | Array, window: SlidingWindow
 ) -> tuple[Operands, float, SlidingWindow]:
     """The same attention in a form that cuDNN takes. Its result may have more queries and size."""
     query, key, value, bias, mask, *lengths = operands
-    if not isinstance(scale, float) or not 2**-20 < scale < 2**20:
-        query, scale = (query.astype(FLOAT32) * jnp.asarray(scale, FLOAT32)).astype(key.dtype), 1.0
+    if not _takes(scale):
+        factor = jnp.asarray(scale, FLOAT32)
+        query = reference.on_finite(lambda x: (x.astype(FLOAT32) * factor).astype(x.dtype), query)
+        scale = 1.0
     # With one query, cuDNN is wrong from compute capability 10 on, and has no gradient for one key.
     gpu = device.target()
     is_trusted = gpu.is_attached and (gpu.compute_capability or 0) < 10
@@ -75,7 +87,7 @@ def prepare(
         for x in (query, key, value)
     )
     mask = None if mask is None else mask.astype(jnp.uint8)
-    return Operands(query, key, value, bias, mask, *lengths), scale, window
+    return Operands(query, key, value, bias, mask, *lengths), float(scale), window
 
 
 def _forward(

@@ -15,7 +15,8 @@ from jax_cudnn_ops.ops.attention import reference
 from jax_cudnn_ops.ops.attention.reference import MASKING_BIAS, Operands, SlidingWindow
 from jax_cudnn_ops.runtime import kernels
 
-_AMPLIFIED, _MASKED, _UNREACHED = 2.0**17, -(2.0**100), -(2.0**101)
+_HIGHEST, _MASKED, _UNREACHED = -(2.0**60), -(2.0**100), -(2.0**101)
+_AMPLIFIED = 2 * _HIGHEST / MASKING_BIAS
 _SKIPPED = 2.0**100  # As the log of a softmax's sum, it makes every weight zero.
 _HARMLESS = 2.0**15  # No product of such a hidden element overflows or outweighs its bias.
 
@@ -50,14 +51,20 @@ def bias(given: Operands, window: SlidingWindow) -> Array | None:
     if not has_bias(given, window):
         return None
     x = jnp.zeros((1,) * 4, jnp.bfloat16) if given.bias is None else given.bias
-    amplified = jnp.maximum(x, _MASKED / 2 / _AMPLIFIED) * _AMPLIFIED
-    level = jnp.where(x == -jnp.inf, _MASKED, lax.reduce_precision(amplified, 8, 0))
-    x = jnp.where(x < MASKING_BIAS, level, x)
+    x = jnp.where(x < MASKING_BIAS, _level(x), x)
     if given.mask is not None:
         x = jnp.where(given.mask != 0, x, _MASKED)
     if is_skewed(window):
         x = jnp.where(reference.reach(Operands(*given[:3]), window), x, _UNREACHED)
     return jnp.broadcast_to(x, (*x.shape[:3], given.key.shape[1]))
+
+
+def _level(bias: Array) -> Array:
+    """Rounding could make a row's highest masking bias tie with a lower one, so it stands apart."""
+    highest = jnp.where(bias < MASKING_BIAS, bias, -jnp.inf).max(-1, keepdims=True)
+    amplified = jnp.maximum(bias, _MASKED / 2 / _AMPLIFIED) * _AMPLIFIED
+    level = jnp.where(bias == highest, _HIGHEST, lax.reduce_precision(amplified, 8, 0))
+    return jnp.where(bias == -jnp.inf, _MASKED, level)
 
 
 def lengths(given: Operands, *, least: int) -> list[Array]:
@@ -152,7 +159,10 @@ def cleaned(given: Operands, dy: Array, saved: Residuals, window: SlidingWindow)
     end = ends[1] if window.right is None else jnp.minimum(ends[1], ends[0] + window.right)
     is_seen = reference.is_within(key, end.ravel())
     if added is not None:
-        is_seen &= ~(added < MASKING_BIAS).all((1, 2))[:, :, None, None]
+        is_shown = ~(added < MASKING_BIAS).all(1, keepdims=True)
+        if added.shape[2] > 1:
+            is_shown &= reference.reach(given, window)
+        is_seen &= is_shown.any((1, 2))[:, :, None, None]
     if saved.shares is not None or (window.right is not None and queries + window.right < keys):
         key, value = (
             jnp.where(jnp.abs(x) < jnp.where(is_seen, jnp.inf, _HARMLESS).astype(x.dtype), x, 0)

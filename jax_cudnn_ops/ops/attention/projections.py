@@ -1,5 +1,6 @@
 """Attention between its four projections."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,10 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import arguments
 from jax_cudnn_ops.ops.attention.api import dot_product_attention
+from jax_cudnn_ops.ops.attention.reference import on_finite
 from jax_cudnn_ops.ops.common.shapes import with_rank
+
+_PADDING = ("bias", "mask", "query_seq_lengths", "key_value_seq_lengths")
 
 
 class AttentionWeights(NamedTuple):
@@ -67,14 +71,17 @@ def multi_head_attention(
             f"{type(weights).__name__}. Pass jco.AttentionWeights(wq, wk, wv, wo)."
         )
     inputs = dict(query=query, key=key, value=value)
-    heads = [_project(name, x, weights, name[0]) for name, x in inputs.items()]
+    pads = any(attention_options.get(name) is not None for name in _PADDING)
+    heads = [_project(name, x, weights, name[0], pads) for name, x in inputs.items()]
     y = dot_product_attention(*heads, **attention_options)
     if isinstance(y, tuple):
         return _project("the heads", y[0], weights, "o"), y[1]
     return _project("the heads", y, weights, "o")
 
 
-def _project(name: str, x: Any, weights: AttentionWeights, letter: str) -> Array:
+def _project(
+    name: str, x: Any, weights: AttentionWeights, letter: str, pads: bool = False
+) -> Array:
     op, axes = "multi_head_attention", 2 if letter == "o" else 1
     x = arguments.real(op, name, x)
     w, b = getattr(weights, f"w{letter}"), getattr(weights, f"b{letter}")
@@ -85,7 +92,8 @@ def _project(name: str, x: Any, weights: AttentionWeights, letter: str) -> Array
             f"{name} {x.shape}, got {w.shape}. Pass (features, heads, size), and for wo "
             "(heads, size, out)."
         )
-    y = jnp.tensordot(x, w, axes)
+    product = functools.partial(jnp.tensordot, b=w, axes=axes)
+    y = on_finite(product, x) if pads else product(x)
     if b is None:
         return y
     b = arguments.real(op, f"weights.b{letter}", b)

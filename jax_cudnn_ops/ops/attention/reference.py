@@ -37,7 +37,8 @@ class SlidingWindow(NamedTuple):
 class Hooks(NamedTuple):
     """What Flax's layers may change, and no kernel can."""
 
-    on_weights: Callable[[Array], Array] | None = None  # Takes and gives (B, N, T, S).
+    dropout: Callable[[Array], Array] | None = None  # Takes and gives the weights, (B, N, T, S).
+    wants_weights: bool = False
     score_einsum: Callable[..., Array] | None = None
     value_einsum: Callable[..., Array] | None = None
 
@@ -74,8 +75,11 @@ def attend(
     precision: lax.Precision,
     wants_residual: bool,
     hooks: Hooks = Hooks(),  # noqa: B008 (it is immutable)
-) -> tuple[Array, Any]:
-    """Returns the result, and perhaps the log of each softmax's sum as `(B, T, N, 1)`."""
+) -> tuple[Any, ...]:
+    """Returns the result, and the log of each softmax's sum as `(B, T, N, 1)` or None.
+
+    The weights follow as `(B, T, N, S)` if the hooks want them.
+    """
     query, key, value, bias, *_ = operands
     wide, sight, is_spoiled = accumulator(query.dtype), None, None
     bias = None if bias is None else bias.astype(wide)
@@ -83,7 +87,10 @@ def attend(
         sight = Sight.of(operands._replace(bias=bias), window)
         query, key, value, is_spoiled = _without_hidden_nan(query, key, value, sight.seen)
 
-    logits = _scores(query, key, precision, hooks.score_einsum) * jnp.asarray(scale, wide)
+    scores = _scores(query, key, precision, hooks.score_einsum)
+    if sight is not None and not isinstance(scale, float):  # They could spoil its gradient.
+        scores = jnp.where(sight.attended & sight.allowed, scores, 0)
+    logits = scores * jnp.asarray(scale, wide)
     logits = logits if bias is None else logits + bias
     if sight is None:
         weights = jax.nn.softmax(logits)
@@ -95,14 +102,15 @@ def attend(
         weights = jnp.where(attended, jax.nn.softmax(logits), 0)
 
     weights = weights.astype(value.dtype)
-    weights = weights if hooks.on_weights is None else hooks.on_weights(weights)
+    more = [weights.swapaxes(1, 2)] if hooks.wants_weights else []
+    weights = weights if hooks.dropout is None else hooks.dropout(weights)
     y = _average(weights, value, precision, hooks.value_einsum)
     y = zero_padding(y, operands.query_lengths)
     if not wants_residual:
-        return y, None
+        return y, None, *more
     residual = jax.nn.logsumexp(lax.stop_gradient(logits), -1, keepdims=True)
     residual = residual if sight is None else jnp.where(_any(sight.seen), residual, NO_RESIDUAL)
-    return y, residual.swapaxes(1, 2)
+    return y, residual.swapaxes(1, 2), *more
 
 
 def hides(operands: Operands, window: SlidingWindow) -> bool:
@@ -164,6 +172,16 @@ def _without_hidden_nan(
         kept, is_spoiled = jnp.bool_(False), seen & ~is_finite
     key, value = (jnp.where(jnp.isfinite(x) | kept, x, 0) for x in (key, value))
     return query, key, value, is_spoiled
+
+
+def on_finite(f: Callable[[Array], Array], x: Array) -> Array:
+    """`f(x)`, or NaN where the last axis of `x` is not finite, which then spoils no gradient.
+
+    `f` acts on that axis, and may replace it by several.
+    """
+    is_finite = jnp.isfinite(x).all(-1, keepdims=True)
+    y = f(jnp.where(is_finite, x, 0))
+    return jnp.where(lax.expand_dims(is_finite, range(x.ndim, y.ndim)), y, jnp.nan)
 
 
 def _for_each_head(x: Array, heads: int) -> Array:
