@@ -5,7 +5,6 @@ import types as _types
 
 from jax_cudnn_ops import convert as convert
 from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.explanation import explain
 from jax_cudnn_ops.core.settings import options
 from jax_cudnn_ops.ops.attention.api import dot_product_attention
 from jax_cudnn_ops.ops.attention.projections import AttentionWeights, multi_head_attention
@@ -39,6 +38,7 @@ from jax_cudnn_ops.ops.reduction.api import arg_reduce, reduce
 from jax_cudnn_ops.ops.sampling.api import affine_grid, grid_sample
 from jax_cudnn_ops.ops.softmax import log_softmax, softmax
 from jax_cudnn_ops.rewrite import accelerate
+from jax_cudnn_ops.rewrite.explain import explain
 from jax_cudnn_ops.runtime.library import EXPORT_CHECKS
 
 __all__ = [

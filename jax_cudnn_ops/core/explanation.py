@@ -1,11 +1,10 @@
-"""`explain`: which backend each op of a function takes, and why."""
+"""The record of which backend each op of a function takes, and why."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -71,40 +70,6 @@ class Log:
 
 
 active_log = jax.make_user_context(None)
-
-
-def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Says which implementation each op in a call of `f` takes on a GPU, without running it.
-
-    Args:
-        f: any function that JAX can trace. Given a gradient, it answers for both passes. A jitted
-            function inside it is listed once for each set of shapes that it is called with.
-        *args: its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
-        **kwargs: its keywords.
-
-    Returns:
-        A printable sequence. Each entry has `.op`, `.shapes`, `.implementation` and `.reason`.
-
-    Examples:
-        >>> (entry,) = jco.explain(jco.band_mean, jnp.ones((2, 4, 4, 8)))
-        >>> entry.op, entry.shapes, entry.implementation
-        ('band_mean', ((2, 4, 4, 8),), 'cudnn')
-    """
-    # A model is traced as a copy, so that it may update its state, and keeps the one it has.
-    leaves, structure = jax.tree.flatten((f, args, kwargs))
-    array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
-
-    def call(traced: dict[int, jax.Array]) -> list[jax.Array]:
-        g, given, named = jax.tree.unflatten(
-            structure, [traced.get(i, x) for i, x in enumerate(leaves)]
-        )
-        return [y for y in jax.tree.leaves(g(*given, **named)) if isinstance(y, jax.core.Tracer)]
-
-    records = trace_with_records(call, arrays)
-    # JAX and Flax may trace a loop's body twice, and drop the first trace.
-    live = {(r.op, r.shapes) for r in records if r.taken}
-    return Explanation(r.decision() for r in records if r.taken or (r.op, r.shapes) not in live)
 
 
 def trace_with_records(f: Callable[..., Any], *args: Any) -> list[Record]:

@@ -7,6 +7,7 @@ else about those objects, such as their identity and the order of their keys.
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import gc
@@ -17,7 +18,8 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, MappingView, Sequence
 from typing import Any
 
 import jax
@@ -25,10 +27,13 @@ import numpy as np
 
 Contents = dict[Any, Any]
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, np.ndarray})
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SEQUENCES = (list, tuple, collections.deque)
-# Their contents can be seen but not replaced.
-_SEALED = (set, frozenset, types.GeneratorType, queue.SimpleQueue, type(functools.cache(id)))
+_SEALED = (
+    *(set, frozenset, queue.SimpleQueue, type(functools.cache(id)), types.MappingProxyType),
+    *(types.BuiltinMethodType, contextvars.ContextVar, np.ndarray),
+)
+_LARGEST_CHECKSUM = 2**16  # Bytes. A larger NumPy array is taken for data, and not for state.
 _LEAVES = (jax.core.Tracer, jax.core.Trace, types.FrameType)
 _STREAMS = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 # These may run from a checkout.
@@ -73,9 +78,13 @@ class Snapshot:
         holes = {id(tracer): _Hole(i) for i, tracer in enumerate(tracers)}
         places: list[Any] = []
         by_id: list[Any] = []
+
+        def hole_for(x: Any) -> Any:
+            return holes.get(id(x), x)
+
         for holder, contents in self._found:
             for key, old in () if issubclass(type(holder), tuple) else contents.items():
-                new = _substitute(old, lambda x: holes.get(id(x), x))
+                new = _substitute(old, hole_for)
                 if type(old) is int and old in holes and isinstance(holder, set):
                     set.remove(holder, old)
                     by_id.append((holder, holes[old], None))
@@ -98,7 +107,7 @@ class Snapshot:
                 continue
             added = Snapshot(map(new.get, keys), known)
             has_tracer = any(type(x) is _Hole or is_traced(x) for x in added)
-            if not has_tracer or issubclass(type(holder), _SEALED):
+            if not has_tracer or _is_sealed(type(holder)):
                 is_as_it_was = False
             elif kind := _sequence_type(type(holder)):
                 kind.clear(holder)
@@ -163,9 +172,19 @@ def _reader(kind: type) -> Callable[[Any], Contents]:
         return lambda x: dict(enumerate(list(sequence.__iter__(x))))
     if issubclass(kind, type):
         return lambda x: dict(vars(x)) if _is_users(x.__module__) else {}
-    if issubclass(kind, _SEALED):
+    if issubclass(kind, np.ndarray):
+        return _read_array
+    if kind is contextvars.ContextVar:
+        return lambda x: {0: x.get(None)}
+    if _is_sealed(kind):
         return lambda x: dict(enumerate(gc.get_referents(x)))
     return functools.partial(_read_slots, _slots(kind))
+
+
+def _read_array(array: np.ndarray) -> Contents:
+    if (x := np.asarray(array)).dtype == object:
+        return dict(enumerate(x.flat))
+    return {0: zlib.crc32(x.tobytes())} if x.nbytes <= _LARGEST_CHECKSUM else {}
 
 
 def _read_slots(slots: Sequence[Any], x: Any) -> Contents:
@@ -195,7 +214,7 @@ def _write(x: Any, key: Any, value: Any) -> None:
             type.__delattr__(x, key)
         else:
             type.__setattr__(x, key, value)
-    elif issubclass(kind, _SEALED):
+    elif _is_sealed(kind):
         raise TypeError(
             f"accelerate: arrays must be kept where they can be replaced, got one in a "
             f"{kind.__name__}. Keep it in a list, a dict or an attribute, or return it."
@@ -220,6 +239,8 @@ def _links(x: Any) -> Sequence[Any]:
     if issubclass(kind, types.ModuleType):
         names = list(vars(x)) if _is_users(vars(x).get("__name__")) else []
         return [_Globals(vars(x), [name for name in names if not name.startswith("__")])]
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(x)]
     if issubclass(kind, threading.local):
         return [threading.local.__getattribute__(x, "__dict__")]
     if kind.__dictoffset__ and not issubclass(kind, _LEAVES):
@@ -246,6 +267,12 @@ def _slots(kind: type) -> list[Any]:
 
 def _sequence_type(kind: type) -> Any:
     return next((base for base in _SEQUENCES if issubclass(kind, base)), None)
+
+
+def _is_sealed(kind: type) -> bool:
+    """Whether its contents can be seen but not replaced."""
+    is_in_c = kind.__module__ in ("builtins", "itertools")
+    return issubclass(kind, (*_SEALED, Iterator, MappingView) if is_in_c else _SEALED)
 
 
 def _is_stream(kind: type) -> bool:

@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jax_cudnn_ops.core import settings, sharding
+from jax_cudnn_ops.core import patches, settings, sharding
 from jax_cudnn_ops.core.explanation import active_log, trace_with_records
 from jax_cudnn_ops.rewrite.rules import convolution, pooling
 
@@ -28,7 +28,7 @@ _ENTERED = {
 }
 
 # JAX keys its compiled programs by the identity of a jaxpr. None stands for one that is unchanged.
-_rewritten: weakref.WeakKeyDictionary[Any, dict[settings.Options, Any]]
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Any, Any]]
 _rewritten = weakref.WeakKeyDictionary()
 
 
@@ -82,12 +82,17 @@ def _rewrite_parameter(value: Any) -> Any:
         return value
     # Under `explain`, each replacement must be traced again, to be listed.
     known = _rewritten.setdefault(value, {}) if active_log.value is None else {}
-    if (options := settings.ambient.value) not in known:
+    if (setting := _setting()) not in known:
         inner = value.jaxpr if isinstance(value, ClosedJaxpr) else value
         new = rewrite(inner)
         closed = value.replace(jaxpr=new) if inner is not value else new
-        known[options] = None if new is inner else closed
-    return known[options] or value
+        known[setting] = None if new is inner else closed
+    return known[setting] or value
+
+
+def _setting() -> Any:
+    """What else a replacement depends on."""
+    return settings.ambient.value, patches.of_products()
 
 
 def _in_shard_map(eqn: JaxprEqn) -> Any:
@@ -115,7 +120,7 @@ def _replace(eqn: JaxprEqn, **more: Any) -> JaxprEqn | None:
         return None
     params, log = tuple({**eqn.params, **more}.items()), active_log.value
     with eqn.ctx.manager, jax.disable_jit(False):
-        found = _replacement(eqn.primitive.name, avals, params, settings.ambient.value)
+        found = _replacement(eqn.primitive.name, avals, params, _setting())
         if found is None:
             return None
         f, call = found
@@ -130,7 +135,7 @@ def _as_jit(f: Callable[..., Array], avals: tuple[Any, ...]) -> JaxprEqn:
 
 
 @functools.lru_cache(maxsize=1024)
-def _replacement(name: str, avals: tuple[Any, ...], params: Any, options: settings.Options) -> Any:
+def _replacement(name: str, avals: tuple[Any, ...], params: Any, setting: Any) -> Any:
     *inputs, output = avals
     compute = _RULES[name](*inputs, output, **dict(params))
     if compute is None:

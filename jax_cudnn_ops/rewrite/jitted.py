@@ -29,12 +29,12 @@ def rejit(f: Any) -> Any:
 
 def _rejit(f: Any) -> Any:
     if type(f) is _JITTED:
-        return _known.get(f) or _known.setdefault(f, _jit_like(f, f.__wrapped__))
+        return _known.get(f) or _known.setdefault(f, _jit_like(f, _function(f)))
     new = models.view(type(f), dict(vars(f)))
     for name, held in vars(f).items():
         if type(held) is not _JITTED:
             continue
-        inner = held.__wrapped__
+        inner = _function(held)
         # The function that `nnx.jit` compiles finds its arguments under its holder.
         if tags := {key: new for key, x in getattr(inner, "__dict__", {}).items() if x is f}:
             vars(new)[name] = _jit_like(held, models.view(type(inner), vars(inner) | tags))
@@ -43,8 +43,14 @@ def _rejit(f: Any) -> Any:
     return new
 
 
+def _function(jitted: Any) -> Any:
+    return jitted.__getstate__()["fun"]  # `functools.wraps` overwrites `__wrapped__`.
+
+
 def _jit_like(jitted: Any, f: Any) -> Any:
-    return jax.jit(tracing.wrap(f), **_options(jitted))
+    new = jax.jit(tracing.wrap(f), **_options(jitted))
+    vars(new).update(vars(jitted) | vars(new))
+    return new
 
 
 def _options(f: Any) -> dict[str, Any]:

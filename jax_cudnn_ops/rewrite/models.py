@@ -35,9 +35,14 @@ def subclass(plain: type, framework: str) -> type:
             return plain.__reduce_ex__(self, protocol)  # type: ignore[call-arg, arg-type]
         return instance, (view(plain, dict(vars(self))), framework)
 
-    methods = {name: tracing.wrap(f) for name, f in _methods(plain, framework).items()}
+    methods = {
+        name: tracing.wrap(f) if inspect.isfunction(f) else Accelerated(f)
+        for name, f in _methods(plain, framework).items()
+    }
     if framework == "keras":
-        methods |= frameworks.support(framework).overrides(plain)
+        keras = frameworks.support(framework)
+        keras.save_as(plain, new)
+        methods |= keras.overrides(plain, lambda self: view(plain, self.__dict__))
     # Only now, or the framework would wrap each in a second scope of names.
     for name, method in (methods | {"__reduce_ex__": reduce}).items():
         type.__setattr__(new, name, method)
@@ -56,14 +61,22 @@ def view(kind: type, attributes: dict[str, Any]) -> Any:
 
 
 def _methods(kind: type, framework: str) -> dict[str, Callable[..., Any]]:
-    """The framework's ways in, and public methods that it does not know, such as `encode`."""
+    """The framework's ways in, and public methods that it does not know, such as `encode`.
+
+    Those of a Keras model are left alone, since they may run `fit` or `predict`.
+    """
     package = framework.partition(".")[0]
     bases = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == package]
     known = {"setup", *(name for base in bases for name in vars(base))}
     own = [name for name in dir(kind) if not name.startswith("_") and name not in known]
-    names = (*_ENTRIES.get(framework, ("__call__",)), *own)
+    names = (*_ENTRIES.get(framework, ("__call__",)), *(() if framework == "keras" else own))
     found = {name: inspect.getattr_static(kind, name, None) for name in names}
-    return {name: f for name, f in found.items() if inspect.isfunction(f)}
+    return {name: f for name, f in found.items() if _is_method(f)}
+
+
+def _is_method(f: Any) -> bool:
+    """Jitted ones too."""
+    return callable(f) and hasattr(type(f), "__get__") and not isinstance(f, staticmethod)
 
 
 @jax.tree_util.register_pytree_node_class

@@ -6,12 +6,15 @@ import functools
 import gc
 import inspect
 import logging
+import pickle
+import random
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import find_top_trace, get_opaque_trace_state
 
 from jax_cudnn_ops.core import settings
@@ -64,7 +67,7 @@ class _Call:
         self._call = lambda: f(*args, **kwargs)
         self._result: list[Any] = []
         self._before = Snapshot([f, args, kwargs, self._result, *frameworks.ambient_state()])
-        self._outer = find_top_trace(())
+        self._outer, self._random_states = find_top_trace(()), _random_states()
         self._inner: Callable[[], Any] = lambda: None
 
     def trace(self) -> list[Any]:
@@ -89,8 +92,7 @@ class _Call:
             return []
 
     def _collect(self) -> list[Any]:
-        nnx = frameworks.support("flax.nnx")
-        with nnx.sharing(self._before, self._outer) if nnx else contextlib.nullcontext():
+        with frameworks.sharing(self._before, self._outer):
             self._result.append(self._call())
         after = Snapshot(self._before)
         if nnx := frameworks.support("flax.nnx"):
@@ -107,13 +109,21 @@ class _Call:
 
     def undo(self) -> bool:
         self._result.clear()
-        return self._before.undo(self._is_traced)
+        return self._before.undo(self._is_traced) and self._random_states == _random_states()
 
     def _is_traced(self, x: Any) -> bool:
-        """Whether `x` is a tracer of this call, and not of one around it or in another thread."""
-        if not issubclass(type(x), jax.core.Tracer) or (trace := self._inner()) is None:
-            return False
-        return any(held is trace for held in gc.get_referents(x))
+        return is_tracer_of(self._inner(), x)
+
+
+def is_tracer_of(trace: Any, x: Any) -> bool:
+    """Not of a trace around it, nor of one in another thread."""
+    if trace is None or not issubclass(type(x), jax.core.Tracer):
+        return False
+    return any(held is trace for held in gc.get_referents(x))
+
+
+def _random_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
 def _level() -> Any:

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import pickle
+import random
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -67,10 +68,26 @@ Named = collections.namedtuple("Named", "y")
         (lambda y: (Named(y),), lambda x: x[0].y),
         (lambda y: collections.OrderedDict(b=1, a=y), lambda x: x.popitem()[1]),
         (lambda y: collections.deque([y], 1), lambda x: x.pop()),
+        (lambda y: {1: y}.values(), lambda x: next(iter(x))),
+        (lambda y: types.MappingProxyType({1: y}), lambda x: x[1]),
+        (lambda y: zip([y], strict=True), lambda x: next(x)[0]),
+        (lambda y: [y].pop, lambda x: x()),
         (lambda y: lambda: y, lambda x: x()),
         (lambda y: jax.tree_util.Partial(lambda y: y, y), lambda x: x()),
     ],
-    ids=["attribute", "slot", "tuple", "ordered", "deque", "closure", "partial"],
+    ids=[
+        "attribute",
+        "slot",
+        "tuple",
+        "ordered",
+        "deque",
+        "view",
+        "proxy",
+        "zip",
+        "method",
+        "closure",
+        "partial",
+    ],
 )
 def test_results_need_not_be_pytrees(pack, unpack):
     assert_pooled(unpack(jco.accelerate(lambda x: pack(pool(x)))(X)))
@@ -200,16 +217,21 @@ def test_python_can_branch_on_values(caplog):
     assert gradient(3.0) == 6
 
 
-@pytest.mark.parametrize("effect", ["count", "iterator"])
+@pytest.mark.parametrize("effect", ["count", "iterator", "array", "random"])
 def test_nothing_happens_twice(effect):
-    counts, batches = collections.Counter(), iter([X, X])
-    take = {"count": lambda: counts.update("a") or X, "iterator": lambda: next(batches)}[effect]
+    counts, batches, array = collections.Counter(), iter([X, X]), np.zeros(1)
+    take = {
+        "count": lambda: counts.update("a") or X,
+        "iterator": lambda: next(batches),
+        "array": lambda: X * np.add(array, 1, array),
+        "random": lambda: X * random.random(),
+    }[effect]
     with (
         jax.check_tracer_leaks(False),
         pytest.raises(jax.errors.ConcretizationTypeError, match="wrap only the part"),
     ):
         jco.accelerate(lambda: float(pool(take()).sum()))()
-    assert counts["a"] + 2 - len(list(batches)) == 1
+    assert counts["a"] + 2 - len(list(batches)) + array[0] == (effect != "random")
 
 
 def test_another_threads_change_stays():
@@ -273,6 +295,29 @@ def test_a_jitted_function_whose_options_are_hidden_is_still_accelerated(monkeyp
     assert targets(lower_for_cuda(fast, X))
     with pytest.raises(AttributeError, match=r"Use jax\.jit"):
         fast.lower(X)
+
+
+def test_a_jitted_function_may_wear_the_name_of_another():
+    plain = functools.wraps(pool)(jax.jit(lambda x: 2 * pool(x)))
+    plain.tag = "mine"
+    fast = jco.accelerate(plain)
+    assert_pooled(fast(X) / 2)
+    assert fast.tag == "mine"
+
+
+def test_a_patch_leaves_no_trace_in_the_caches(monkeypatch):
+    f = jax.jit(lambda x: lax.conv_transpose(x, jnp.ones((2, 8, 24)), (2,), "VALID"))
+    with jax.check_tracer_leaks(False):
+        with monkeypatch.context() as patch:
+            patch.setattr(jnp, "einsum", lambda: None)
+            assert not targets(lower_for_cuda(jco.accelerate(lambda x: f(x)), X))
+        assert targets(lower_for_cuda(jco.accelerate(lambda x: f(x)), X))
+
+
+def test_explain_keeps_the_order_of_a_dict():
+    inputs = {"rgb": X, "depth": X[..., :1], 0: X[0]}
+    (entry,) = jco.explain(lambda d: jco.band_mean(next(iter(d.values()))), inputs)
+    assert entry.shapes == (X.shape,)
 
 
 def test_compiler_options_reach_the_compiler():

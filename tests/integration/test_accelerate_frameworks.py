@@ -351,6 +351,54 @@ def test_a_keras_model_that_has_run_is_accelerated_and_saved(keras, tmp_path):
     assert_close(loaded(X), expected)
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+def test_a_keras_model_of_the_users_own(keras, tmp_path):
+    @keras.saving.register_keras_serializable("tests")
+    class Net(keras.Model):
+        def call(self, x):
+            return pool(x)
+
+        def generate(self, x):
+            return self.predict(x, verbose=0)
+
+    fast = jco.accelerate(Net())
+    assert_close(fast.generate(X), pool(X))
+    fast.save(tmp_path / "model.keras")
+    assert type(keras.saving.load_model(tmp_path / "model.keras")) is Net
+
+
+def test_a_keras_layer_is_quantized(keras):
+    (layer := keras.layers.Dense(8)).build(X.shape)
+    jco.accelerate(layer).quantize("int8")
+    assert layer.kernel.dtype == "int8"
+
+
+def test_explain_leaves_a_keras_model_as_it_was(keras):
+    (norm := keras.layers.BatchNormalization()).build(X.shape)
+    (entry,) = jco.explain(jco.accelerate(lambda x: pool(norm(x, training=True))), X)
+    assert entry.op == "max_pool"
+    assert not np.any(norm.moving_mean.numpy())
+
+
+def test_explain_leaves_the_owner_of_a_method_as_it_was():
+    model = jco.nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+    assert [entry.op for entry in jco.explain(model.__call__, X)] == ["batch_norm"]
+    assert not model.mean[...].any()
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("base", "jit"), [(nnx.Module, nnx.jit), (eqx.Module, eqx.filter_jit), (eqx.Module, jax.jit)]
+)
+def test_a_jitted_method_is_accelerated(base, jit):
+    class Model(base):
+        @jit
+        def __call__(self, x):
+            return pool(x)
+
+    assert [entry.op for entry in jco.explain(jco.accelerate(Model()), X)] == ["max_pool"]
+
+
 @pytest.mark.cpu
 def test_no_framework_is_imported(tmp_path):
     code = """

@@ -1,9 +1,11 @@
 """What `accelerate` must know of each framework. One that the user has not imported is skipped."""
 
+import contextlib
 import functools
 import importlib
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 # Each framework's module, and the name of its base class.
@@ -31,6 +33,12 @@ def support(framework: str) -> Any:
     if framework not in _SUPPORT or framework not in sys.modules:
         return None
     return importlib.import_module(f"{__name__}.{_SUPPORT[framework]}")
+
+
+def sharing(objects: Iterable[Any], outer: Any) -> contextlib.AbstractContextManager[None]:
+    """Lets the current trace change whichever of `objects` the `outer` one could."""
+    nnx = support("flax.nnx")
+    return nnx.sharing(objects, outer) if nnx else contextlib.nullcontext()
 
 
 def ambient_state() -> list[Any]:

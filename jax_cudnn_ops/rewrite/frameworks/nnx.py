@@ -31,7 +31,6 @@ class _Shared(TraceState):
 
 @contextlib.contextmanager
 def sharing(objects: Iterable[Any], outer: jax.core.Trace) -> Iterator[None]:
-    """Lets the current trace change whichever of `objects` the `outer` one could."""
     states, inner = _states(objects), get_opaque_trace_state()
     with set_current_trace(outer):
         token = _levels.set(((inner, get_opaque_trace_state()), *_levels.get()))

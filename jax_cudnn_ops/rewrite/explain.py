@@ -1,0 +1,61 @@
+"""`explain`: traces a call for its records, and leaves the caller's arrays as they were."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import find_top_trace
+
+from jax_cudnn_ops.core.explanation import Explanation, trace_with_records
+from jax_cudnn_ops.rewrite import frameworks, tracing
+from jax_cudnn_ops.rewrite.heap import Snapshot
+
+
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says which implementation each op in a call of `f` takes on a GPU, without running it.
+
+    Args:
+        f: any function that JAX can trace. Given a gradient, it answers for both passes. A jitted
+            function inside it is listed once for each set of shapes that it is called with.
+        *args: its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+        **kwargs: its keywords.
+
+    Returns:
+        A printable sequence. Each entry has `.op`, `.shapes`, `.implementation` and `.reason`.
+
+    Examples:
+        >>> (entry,) = jco.explain(jco.band_mean, jnp.ones((2, 4, 4, 8)))
+        >>> entry.op, entry.shapes, entry.implementation
+        ('band_mean', ((2, 4, 4, 8),), 'cudnn')
+    """
+    whole, arrays = (f, args, kwargs), list[Any]()
+    _map_arrays(arrays.append, whole)
+    before, outer = Snapshot([whole, *frameworks.ambient_state()]), find_top_trace(())
+
+    def call(*traced: jax.Array) -> list[jax.Array]:
+        remaining = iter(traced)
+        g, given, named = _map_arrays(lambda _: next(remaining), whole)
+        is_traced = functools.partial(tracing.is_tracer_of, find_top_trace(()))
+        try:
+            with frameworks.sharing(before, outer):
+                return list(filter(is_traced, Snapshot([g(*given, **named)])))
+        finally:
+            before.undo(is_traced)
+
+    records = trace_with_records(call, *arrays)
+    # JAX and Flax may trace a loop's body twice, and drop the first trace.
+    live = {(r.op, r.shapes) for r in records if r.taken}
+    return Explanation(r.decision() for r in records if r.taken or (r.op, r.shapes) not in live)
+
+
+def _map_arrays(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Unlike `jax.tree.map`, it keeps the order of a dict's keys."""
+
+    def on_leaf(x: Any) -> Any:
+        if type(x) is dict:
+            return {key: _map_arrays(change, item) for key, item in x.items()}
+        return change(x) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct) else x
+
+    return jax.tree.map(on_leaf, tree, is_leaf=lambda x: type(x) is dict)
