@@ -103,6 +103,13 @@ def room_for_mappings():
 
 
 @pytest.fixture
+def young_heap():
+    """JAX's leak check searches every object that is not frozen, many times over."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
 def uncached():
     """Without the compilations that workers share on a GPU."""
     folder = jax.config.jax_compilation_cache_dir

@@ -1,6 +1,5 @@
 """Every op under JAX's strict modes. Their faults show while tracing, so nothing is compiled."""
 
-import gc
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +19,7 @@ def dtype(request):
 
 
 @pytest.fixture(autouse=True)
-def strict():
-    gc.collect()
-    gc.freeze()  # The leak check searches every object that is not frozen, many times over.
+def strict(young_heap):
     with (
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),

@@ -80,9 +80,10 @@ CALLS = {
     "dropout": partial(jco.dropout, jax.random.key(0), rate=0.5),
     "affine_grid": lambda x: jco.affine_grid(x[:, 0, :2, :3], (4, 4)),
     "dot_product_attention": lambda x, **options: jco.dot_product_attention(x, x, x, **options),
-    "multi_head_attention": lambda x: jco.multi_head_attention(
+    "multi_head_attention": lambda x, **options: jco.multi_head_attention(
         *[x[:, :, 0]] * 3,
         jco.AttentionWeights(*[ones(x, x.shape[3], 2, x.shape[3])] * 3, ones(x, 2, x.shape[3], 4)),
+        **options,
     ),
     "grid_sample": lambda x, **options: jco.grid_sample(x[..., :4], x[..., :2], **options),
 }

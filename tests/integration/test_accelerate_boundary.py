@@ -24,7 +24,7 @@ LOG = []
 
 
 @pytest.fixture(autouse=True)
-def no_leaks():
+def no_leaks(young_heap):
     with jax.checking_leaks():
         yield
 

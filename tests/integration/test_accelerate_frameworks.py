@@ -5,6 +5,7 @@ Each test runs one program twice, with `accelerate` and with nothing in its plac
 
 import copy
 import functools
+import gc
 import pickle
 
 import equinox as eqx
@@ -25,7 +26,7 @@ PLAIN = {}
 
 
 @pytest.fixture(autouse=True)
-def exact_and_without_leaks():
+def exact_and_without_leaks(young_heap):
     with jax.default_matmul_precision("highest"), jax.checking_leaks():
         yield
 
@@ -288,7 +289,9 @@ def test_haiku(where):
 def keras(monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    return pytest.importorskip("keras")
+    module = pytest.importorskip("keras")
+    gc.freeze()  # As in `young_heap`.
+    return module
 
 
 @pytest.mark.parametrize("where", ["model", "layer", "closure"])

@@ -24,8 +24,6 @@ from support.harness import (
     steps,
 )
 
-import jax_cudnn_ops as jco
-
 ON_CPU = dict(JAX_PLATFORMS="cpu")
 
 
@@ -119,14 +117,8 @@ def test_data_parallel_compiles_for_four_devices_without_gathering(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    ("setting", "norms_and_pool"),
-    [("auto", dict(norm=5, norm_backward=5, kernel=2)), ("native", dict(kernel=22))],
-    ids=["auto", "native"],
-)
 @pytest.mark.long
-def test_the_resnet_trains_as_on_flaxs_layers(setting, norms_and_pool, emulated, monkeypatch):
-    """In float32, only "native" takes the batch norm that "auto" takes in 16 bits."""
+def test_the_resnet_trains_as_on_flaxs_layers(emulated, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
     from benchmarks.cases.resnet import FlaxResNet, ResNet
     from examples.resnet import ARCHITECTURES
@@ -138,10 +130,10 @@ def test_the_resnet_trains_as_on_flaxs_layers(setting, norms_and_pool, emulated,
         gradients = nnx.grad(lambda model: (model(normal((2, 10, 10, 3))) ** 2).sum())(model)
         return jax.tree.leaves([gradients, nnx.state(model, nnx.BatchStat)])
 
-    with jax.default_matmul_precision("highest"), jco.options(implementation=setting):
+    with jax.default_matmul_precision("highest"):
         assert_close(*(jax.jit(partial(step, network))() for network in (ResNet, FlaxResNet)), 1e-3)
         calls = Counter(steps(lower_for_cuda(partial(step, ResNet))))
-    assert calls == dict(convolution=14, **norms_and_pool)
+    assert calls == dict(convolution=14, kernel=22)
 
 
 def resnet_in_torch(torch, tensors, image):

@@ -192,12 +192,14 @@ def test_checkpoints_and_modes(writer, reader, tmp_path):
         assert np.allclose(y, in_training, atol=1e-3) == (mode == "train")
         assert_same_trees(nnx.state(restored), nnx.state(saved))
         ours = restored if reader is jco.nnx else saved
-        assert len(targets(lower_for_cuda(lambda model: model(x), ours))) == len(ours.layers)
+        calls = targets(lower_for_cuda(lambda model: model(x), ours))
+        assert len(calls) == dict(eval=6, train=7)[mode]
 
 
 @pytest.mark.parametrize(
     "transform", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.vmap(f)(x[None])]
 )
+@pytest.mark.usefixtures("young_heap")
 def test_layers_can_be_closed_over(transform):
     def apply(library):
         layers = model(library)

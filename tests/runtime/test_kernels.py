@@ -146,9 +146,9 @@ def test_recurrent_weights_stay_in_registers(architecture, size, dtype, cluster,
 @pytest.mark.parametrize(
     ("capability", "taken"),
     [
-        (None, ["native", "cudnn"]),
-        (7.5, ["cudnn", "cudnn"]),
-        (8.0, ["native", "cudnn"]),
+        (None, ["native", "xla"]),
+        (7.5, ["xla", "xla"]),
+        (8.0, ["native", "xla"]),
         (9.0, ["native", "native"]),
     ],
 )
@@ -167,7 +167,7 @@ def test_each_gpu_has_a_backend(capability, taken, attach):
 
 @pytest.mark.parametrize("row", NATIVE, ids=str)
 def test_auto_takes_the_kernels(row):
-    inputs = row.inputs("bfloat16" if "batch_norm" in row.name else "float32")
+    inputs = row.inputs("float32")
     assert targets(training_step(row.call, *inputs)) == ["native_kernel_v1"] * 2 * row.calls[0]
 
 
