@@ -1,6 +1,5 @@
 """Every op under JAX's strict modes. Their faults show while tracing, so nothing is compiled."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
