@@ -48,15 +48,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
   };
 
   const auto merge = [&](const Tile& tile, const TileSums* tiles) {
+    // A long sum of the means themselves would drift, so each group's first is their origin.
     Channels sums = {}, shifts;
+    for (int i = 0; i < kWidth; ++i) shifts[i] = tiles[0].at[0][GroupOf(Column(), i) * kGroupSize];
     ForEachTile([&](int index) {
       const auto means = tiles[index].Read(0);
-      for (int i = 0; i < kWidth; ++i) sums[i] += Tile::CountPixels(index) * means[i];
+      for (int i = 0; i < kWidth; ++i) sums[i] += Tile::CountPixels(index) * (means[i] - shifts[i]);
     });
     SumOverRows(shared, 0, sums);
     for (int i = 0; i < kWidth; ++i) {
       const bool repeats = i > 0 && kGroupSize % kWidth == 0;
-      shifts[i] = repeats ? shifts[0] : GroupMean(shared, 0, GroupOf(Column(), i));
+      shifts[i] = repeats ? shifts[0] : shifts[i] + GroupMean(shared, 0, GroupOf(Column(), i));
     }
     Channels distances = {}, squares = {};
     ForEachTile([&](int index) {
