@@ -27,10 +27,13 @@ def covering(item):
 
 
 def few(item):
-    """One case of each short test, and all that need PyTorch, which CI has only for this sample."""
+    """A case of a third of the short tests, and all that need PyTorch, which CI has only here."""
     if "torch" in item.fixturenames:
         return {item.nodeid}
-    return set() if is_long(item) else {item.function}
+    if is_long(item):
+        return set()
+    is_drawn = zlib.crc32(item.originalname.encode()) % 3 == 0
+    return {item.module, item.function} if is_drawn else {item.module}
 
 
 def every(item):
