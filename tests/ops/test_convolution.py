@@ -229,7 +229,7 @@ def test_im2col_with_a_long_window(window, strides, implementation):
         dy.flat[5] = np.nan
     f = partial(jco.im2col, window_shape=window, **geometry)
     y, (dx,) = jax.jit(partial(value_and_pullback, f))([x], dy)
-    np.testing.assert_array_equal(y, np.append(0, x)[places])
+    np.testing.assert_array_equal(y, np.pad(x.ravel(), (1, 0))[places])
     assert_close(dx.ravel(), np.bincount(places.ravel(), dy.ravel(), x.size + 1)[1:])
 
 
