@@ -69,9 +69,8 @@ def test_constant_data_gives_zero(kind, dtype, implementation, shape, emulated):
         assert np.abs(wide(jax.jit(f)(np.full(shape, value, dtype)))).max() < 1e-6
 
 
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_mean_of_a_large_constant_group_does_not_drift(dtype, implementation):
+def test_the_mean_of_a_large_constant_group_does_not_drift(dtype, native):
     x = np.broadcast_to(np.array([1004.7, -999.3], dtype)[:, None, None], (2, 3000, 768))
     assert not wide(jco.group_norm(x, 1)).any()
 
