@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 import jax
 
 from benchmarks.cases import FAMILIES
-from benchmarks.measure import compilations, copy_bytes_per_second, measure, torch
+from benchmarks.measure import compilations, copy_bytes_per_second, measure, rehearse, torch
 
 
 def cells(result: dict[str, Any]) -> dict[str, str]:
@@ -34,6 +34,11 @@ def cells(result: dict[str, Any]) -> dict[str, str]:
             for name in ("auto", baseline)
         },
     }
+
+
+def speedup(result: dict[str, Any]) -> float:
+    theirs, ours = (result["contenders"][name]["time_us"] for name in (result["baseline"], "auto"))
+    return theirs / ours
 
 
 def print_row(row: dict[str, str], *, with_header: bool) -> None:
@@ -83,6 +88,8 @@ def main() -> int:
         jobs = list(jobs)
         with ThreadPoolExecutor(args.threads) as pool:
             jobs = [{name: pool.submit(job).result for name, job in each.items()} for each in jobs]
+        with ThreadPoolExecutor(args.threads) as pool:
+            pool.map(rehearse, cases)  # A failure recurs below.
     results, columns, failed = [], None, False
     for case, each in zip(cases, jobs, strict=True):
         try:
@@ -95,6 +102,9 @@ def main() -> int:
         print_row(row, with_header=list(row) != columns)
         columns = list(row)
         args.json.write_text(json.dumps({**setting, "cases": results}, indent=1))
+    if results:
+        worst = min(results, key=speedup)
+        print(f"\nWorst row: {worst['name']}, {speedup(worst):.3f} times as fast as its baseline.")
     return int(failed)
 
 

@@ -31,6 +31,7 @@ class Layer:
     peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # Beside `xla`.
     reads: int | None = None  # For a floor: how many of the two passes must read the inputs.
     is_accelerated: bool = False  # Whether `accelerate(xla)` runs too.
+    has_kernel: bool = False  # Whether `"native"` runs too.
 
     def case(self, dtype: str, scale: float) -> Case:
         shapes = [(scaled(shape[0], scale), *shape[1:]) for shape in self.data]
@@ -59,7 +60,13 @@ class Layer:
             self.torch and self.in_torch,
             TOLERANCES[dtype],
             read,
+            implementations=["auto", *["native"] * self.has_kernel, "cudnn"],
         )
+
+    def duel(self, dtype: str, scale: float) -> Case:
+        """With no contenders but the default and the baseline."""
+        bare = dataclasses.replace(self, torch=None, peers={}, reads=None, is_accelerated=False)
+        return dataclasses.replace(bare.case(dtype, scale), implementations=["auto"], widens=False)
 
     def in_torch(self, *tensors: Any) -> Function:
         def arranged(x: Any) -> Any:

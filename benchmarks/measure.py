@@ -113,6 +113,13 @@ def compilations(case: Case) -> dict[str, Callable[[], Program]]:
     return {name: lower(case, types, name, *job) for name, job in jobs.items()}
 
 
+def rehearse(case: Case) -> None:
+    """Compiles what draws the inputs and compares the results, which takes longer than timing."""
+    with case.x64():
+        for y in jax.tree.leaves(jax.eval_shape(next(iter(case.peers.values())), *case.draw())):
+            relative_error(*[jnp.zeros(y.shape, y.dtype)] * 2)
+
+
 def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
     """Returns the case's sizes, and each contender's figures."""
     with case.x64():

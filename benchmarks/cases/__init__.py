@@ -5,6 +5,7 @@ from benchmarks.cases import (
     band,
     convolution,
     ctc,
+    default,
     dropout,
     layout,
     local_norm,
@@ -17,6 +18,7 @@ from benchmarks.cases import (
     resnet,
     sampling,
     softmax,
+    sweep,
 )
 
 FAMILIES = (
@@ -36,4 +38,6 @@ FAMILIES = (
     attention,
     models,
     resnet,
+    default,
+    sweep,
 )

@@ -45,6 +45,7 @@ def batch_norm(name: str, shape: Shape, *, relu: bool = False, residual: bool = 
         around(lambda x, *p: functional.batch_norm(x, None, None, *p, True), lambda y: y.relu_()),
         None if axis == 1 else "last",
         peers={"stable": around(flax(module, use_fast_variance=False), jax.nn.relu)},
+        has_kernel=True,
     )
 
 
@@ -60,20 +61,21 @@ def row_norm(name: str, rows: int, size: int) -> Layer:
     )
 
 
-def group_norm(name: str, activation: str | None) -> Layer:
+def group_norm(name: str, activation: str | None, shape: Shape = (16, 128, 128, 256)) -> Layer:
     def in_torch(x, *parameters):
         y = functional.group_norm(x, 32, *(p.to(x.dtype) for p in parameters), 1e-6)
         return getattr(functional, activation)(y) if activation else y
 
     return Layer(
         f"group_norm/{name}",
-        [(16, 128, 128, 256)],
-        [(256,)] * 2,
+        [shape],
+        [shape[-1:]] * 2,
         lambda x, *parameters: jco.group_norm(x, 32, *parameters, activation=activation),
         lambda *inputs: getattr(jax.nn, activation or "identity")(flax(linen.GroupNorm)(*inputs)),
         in_torch,
         "first",
         reads=2,
+        has_kernel=True,
     )
 
 
@@ -101,7 +103,10 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield row_norm("rms_norm/4096", 16384, 4096), BOTH
     images, affine = [(16, 128, 128, 256)], [(256,)] * 2
     instance_norm = jco.instance_norm, flax(linen.InstanceNorm)
-    yield Layer("instance_norm/last", images, affine, *instance_norm, reads=2), HALF
+    yield (
+        Layer("instance_norm/last", images, affine, *instance_norm, reads=2, has_kernel=True),
+        HALF,
+    )
     yield group_norm("last", None), HALF
     yield group_norm("silu", "silu"), HALF
 

@@ -26,6 +26,7 @@ def pool(name: str, size: int, *, training: bool = True) -> Layer:
         training,
         reads=1,
         is_accelerated=True,
+        has_kernel=True,
     )
 
 

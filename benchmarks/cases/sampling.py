@@ -48,19 +48,22 @@ def grid_sample(name: str, shape: Shape) -> Layer:
     )
 
 
+def affine_grid(batch: int, side: int) -> Layer:
+    def points(theta):
+        ys, xs = jnp.meshgrid(*[jnp.linspace(-1, 1, side)] * 2, indexing="ij")
+        base = jnp.stack([xs, ys, jnp.ones_like(xs)])
+        return jnp.einsum("nij,jhw->nhwi", theta, base)
+
+    ours = partial(jco.affine_grid, size=(side, side), align_corners=True)
+    return Layer(f"affine_grid/{side}", [(batch, 2, 3)], [], ours, points)
+
+
 def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield grid_sample("3-channels", (64, 256, 256, 3)), SINGLE
     yield grid_sample("8-channels", (32, 256, 256, 8)), SINGLE
     yield grid_sample("64-channels", (32, 128, 128, 64)), SINGLE
     yield grid_sample("64-first", (32, 64, 128, 128)), SINGLE
-
-    def points(theta):
-        ys, xs = jnp.meshgrid(*[jnp.linspace(-1, 1, 256)] * 2, indexing="ij")
-        base = jnp.stack([xs, ys, jnp.ones_like(xs)])
-        return jnp.einsum("nij,jhw->nhwi", theta, base)
-
-    ours = partial(jco.affine_grid, size=(256, 256), align_corners=True)
-    yield Layer("affine_grid/256", [(256, 2, 3)], [], ours, points), SINGLE
+    yield affine_grid(256, 256), SINGLE
 
 
 def all_cases(scale: float) -> Iterator[Case]:
