@@ -1,7 +1,8 @@
 """Trains a small densely connected network with a squeeze-and-excite gate on 8x8 digits.
 
-A functional `jax.grad` loop, then jit-compiled inference on held-out images. The data is
-scikit-learn's copy of the UCI set of handwritten digits, by E. Alpaydin and C. Kaynak.
+A functional `jax.grad` loop, then jit-compiled inference that `vmap` maps over held-out images. On
+a GPU the band ops run on cuDNN, by request. The data is scikit-learn's copy of the UCI set of
+handwritten digits, by E. Alpaydin and C. Kaynak.
 """
 
 import time
@@ -21,6 +22,8 @@ Params = dict[str, Layer]
 GROWTH, DEPTH, CLASSES = 24, 3, 10
 EPOCHS, BATCH = 30, 64
 REQUIRED_ACCURACY = 0.97
+# Under `jit`, "auto" would leave the band ops to XLA, which fuses them with their neighbours.
+BANDS = dict(implementation="cudnn" if jax.default_backend() == "gpu" else "auto")
 
 
 def init(key: jax.Array) -> Params:
@@ -45,17 +48,17 @@ def conv(layer: Layer, x: jax.Array) -> jax.Array:
 
 
 def dense(layer: Layer, x: jax.Array, activation: str | None = None) -> jax.Array:
-    return jco.band_bias(x @ layer["kernel"], layer["bias"], activation=activation)
+    return jco.band_bias(x @ layer["kernel"], layer["bias"], activation=activation, **BANDS)
 
 
 def network(params: Params, images: jax.Array) -> jax.Array:
     x = conv(params["stem"], images)
     for i in range(DEPTH):
-        x = jco.band_concat([x, conv(params[f"dense{i}"], x)])
-    summary = dense(params["squeeze"], jco.band_mean(x, keepdims=True), "relu")
+        x = jco.band_concat([x, conv(params[f"dense{i}"], x)], **BANDS)
+    summary = dense(params["squeeze"], jco.band_mean(x, keepdims=True, **BANDS), "relu")
     x = jco.binary(x, dense(params["excite"], summary, "sigmoid"), "mul")
     x = jco.layer_norm(conv(params["reduce"], jco.max_pool(x, (2, 2), 2)))
-    return dense(params["classify"], jco.band_mean(x))
+    return dense(params["classify"], jco.band_mean(x, **BANDS))
 
 
 def loss(params: Params, images: jax.Array, labels: jax.Array) -> jax.Array:
@@ -65,7 +68,8 @@ def loss(params: Params, images: jax.Array, labels: jax.Array) -> jax.Array:
 
 @jax.jit
 def predict(params: Params, images: jax.Array) -> jax.Array:
-    return jco.arg_reduce(network(params, images), "max", axis=-1)
+    logits = jax.vmap(network, (None, 0))(params, images[:, None])
+    return jco.arg_reduce(logits[:, 0], "max", axis=-1)
 
 
 def main() -> None:

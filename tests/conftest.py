@@ -7,7 +7,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 from jax.experimental.compilation_cache import compilation_cache
-from support import covering, emulator
+from support import covering, emulator, rules
 from support.harness import REFERENCE
 
 import jax_cudnn_ops as jco
@@ -50,6 +50,7 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 4)
         compile_quickly_on_the_cpu()
         emulator.install()
+    rules.lift()
 
 
 def share_the_work(config):
@@ -100,6 +101,13 @@ def room_for_mappings():
     mappings = pathlib.Path("/proc/self/maps")
     if mappings.exists() and mappings.read_bytes().count(b"\n") > 20_000:
         jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def real_rules(request):
+    if request.node.get_closest_marker("real_rules"):
+        rules.restore()
+        request.addfinalizer(rules.lift)  # noqa: PT021 (most modules have nothing to undo)
 
 
 @pytest.fixture

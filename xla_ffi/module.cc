@@ -5,10 +5,11 @@
 #include <optional>
 
 #include "cudnn/errata.h"
-#include "cudnn/tuning.h"
 #include "handler.h"
 #include "nvrtc/compiler.h"
+#include "plan/disk_cache.h"
 #include "plan/program.h"
+#include "plan/tuning.h"
 
 namespace nb = nanobind;
 
@@ -61,7 +62,10 @@ NB_MODULE(_xla_ffi, module) {
   module.def("state_type", StateType);
   module.def("refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
   module.def("workspace_needed", WorkspaceNeeded, nb::call_guard<nb::gil_scoped_release>());
-  module.def("set_tuning_folder", SetTuningFolder);
+  module.def("set_cache_folder", disk_cache::SetFolder);
+  module.def("read_cache", disk_cache::Read, nb::call_guard<nb::gil_scoped_release>());
+  module.def("write_cache", disk_cache::Write, nb::call_guard<nb::gil_scoped_release>());
+  module.def("plans_loaded", PlansLoaded);
   module.def("plans_built", PlansBuilt);
   module.def("plans_timed", PlansTimed);
   module.def("kernels_compiled", KernelsCompiled);

@@ -7,6 +7,7 @@ they are lowered, differentiated or explained.
 """
 
 import dataclasses
+import enum
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,22 @@ Reason = Callable[..., str | None] | str | None
 logger = logging.getLogger("jax_cudnn_ops")
 
 
+class Need(enum.Flag):
+    """What the program around a call must be like for a kernel to beat the reference."""
+
+    NOTHING = 0
+    EAGER_CALL = enum.auto()
+    GRADIENT = enum.auto()
+    STORED_OPERAND = enum.auto()
+
+
+_WHY_NEEDED = {
+    Need.EAGER_CALL: "in a traced program, XLA can fuse it with its neighbours",
+    Need.GRADIENT: "XLA is as fast where there is no gradient",
+    Need.STORED_OPERAND: "XLA can fuse it with the op that makes its operand",
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """One way to run an op.
@@ -39,12 +56,14 @@ class Backend:
             of other ops' primitives has none.
         unsupported: why it cannot run a case.
         slower: why `"auto"` should pass it over.
+        needs: what `"auto"` also asks of the program around the call.
     """
 
     name: str
     run: Any = None
     unsupported: Reason = None
     slower: Reason = None
+    needs: Need = Need.NOTHING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +75,7 @@ class Context:
     backends: tuple[str, ...]  # Those still in the running, best first.
     devices: int = 1  # Among which XLA may divide the call.
     record: Record | None = None  # Under `explain`.
+    needs: Need = Need.NOTHING  # Those that are not yet known to be met.
 
     @property
     def backend(self) -> str:
@@ -70,6 +90,9 @@ class Context:
     def if_cudnn_is_required(self) -> "Context":
         """For a step that XLA would fuse with its neighbours, such as a bias after a kernel."""
         return self if self.backends == ("cudnn",) else XLA
+
+    def given(self, met: Need) -> "Context":
+        return dataclasses.replace(self, needs=self.needs & ~met) if self.needs & met else self
 
     def shards(self, batch: int) -> int:
         """A multiple of the number of equal shards that an axis of this size can have."""
@@ -95,6 +118,8 @@ def walk(
         try:
             if isinstance(backend.slower, str) and not context.is_required:
                 raise UnsupportedError(backend.slower)
+            if context.needs and backend.name != "xla":
+                raise UnsupportedError(_WHY_NEEDED[next(iter(context.needs))])
             outcome = attempt(backend)
         except UnsupportedError as refusal:
             limit, outcome = refusal.limit, None
@@ -142,18 +167,22 @@ def choose(
     allowed = (*names, "xla") if is_auto else (options.implementation,)
     context = Context(op, options, allowed, record=record)
 
-    def attempt(backend: Backend) -> str:
+    def attempt(backend: Backend) -> Backend:
         if backend.name == "xla":
-            return "xla"
+            return backend
         require_static([*sizes, *(size for x in operands for size in x.shape)])
         rules = [backend.unsupported]
         for rule in [_nothing_to_gain(operands), *rules, backend.slower] if is_auto else rules:
             if reason := rule(*case) if callable(rule) else rule:
                 raise UnsupportedError(reason)
-        return backend.name
+        return backend
 
-    suitable = walk(context, [*backends, Backend("xla")], attempt)
-    return dataclasses.replace(context, backends=tuple(dict.fromkeys(suitable)))
+    suitable = list(walk(context, [*backends, Backend("xla")], attempt))
+    left = tuple(dict.fromkeys(backend.name for backend in suitable))
+    needs = suitable[0].needs if is_auto else Need.NOTHING
+    if record:
+        record.awaits_gradient = Need.GRADIENT in needs
+    return dataclasses.replace(context, backends=left, needs=needs)
 
 
 def require_static(sizes: Sequence[Any]) -> None:

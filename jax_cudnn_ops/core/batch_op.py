@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_ops.core import primitive, settings, sharding
-from jax_cudnn_ops.core.backend import Backend, Context, walk
+from jax_cudnn_ops.core import functions, planning, primitive, settings, sharding
+from jax_cudnn_ops.core.backend import Backend, Context, Need, walk
 from jax_cudnn_ops.core.batch_axes import BatchAxes, join, map_axes, split
-from jax_cudnn_ops.core.primitive import Op, Rule
-from jax_cudnn_ops.core.vjp import over_groups
+from jax_cudnn_ops.core.functions import Rule
+from jax_cudnn_ops.core.primitive import Op
+from jax_cudnn_ops.core.vjp import of_groups, over_groups
 
 
 class BatchOp(Op):
@@ -26,11 +27,14 @@ class BatchOp(Op):
     It gets the call's `BatchAxes` as `axes`.
     """
 
-    def __init__(self, name: str, reference: Rule, backends: Sequence[Backend]) -> None:
+    def __init__(
+        self, name: str, reference: Rule, backends: Sequence[Backend], like: Rule | None = None
+    ) -> None:
         super().__init__(
             name,
-            lambda *operands, axes, **params: over_groups(reference)(*operands, **params),
+            of_groups(reference),
             [replace(b, run=functools.partial(_over_groups, b.run)) for b in backends if b.run],
+            like=like and of_groups(like),
         )
         self.def_value_and_jvp(self._jvp)
         self.def_batch(self._batch, broadcasts=True)
@@ -42,23 +46,26 @@ class BatchOp(Op):
         leaves, tree = jax.tree.flatten(operands)
         devices = sharding.devices_in_sight(list(map(jax.typeof, leaves)))
         context = replace(context, devices=devices)
-        types = tuple(map(primitive.type_of, leaves))
-        moving = primitive.moving_leaves(operands, tangents)
+        types = tuple(map(functions.type_of, leaves))
+        moving = functions.moving_leaves(operands, tangents)
         run = self._choose(context, tree, types, moving, **params)
-        return primitive.jvp_of(functools.partial(run, context, **params), operands, tangents)
+        return functions.jvp_of(functools.partial(run, context, **params), operands, tangents)
 
-    @primitive.cached
+    @functions.cached
     def _choose(self, context: Context, tree: Any, types: Any, moving: Any, **params: Any) -> Rule:
         if any(x.size == 0 for x in types):
             return self.fallback.run
         backends = [b for b in (*self.backends, self.fallback) if b.name in context.backends]
+        if context.needs == Need.STORED_OPERAND:
+            return backends[0].run  # Lowering will choose between it and the reference.
 
         def attempt(backend: Backend) -> Rule:
             # The last has no successor, and forward mode may never need its backward pass.
             if backend is not backends[-1] and primitive.needs_a_kernel(types):
                 static = backend.run, context, moving
-                program, _ = primitive.trace(_both_passes, tree, types, *static, **params)
-                primitive.require_plans(program)
+                program, _ = functions.trace(_both_passes, tree, types, *static, **params)
+                planning.build(planning.jobs_for(program.jaxpr))
+                planning.require_plans(program.jaxpr)
             return backend.run
 
         with settings.ambient(context.options):
@@ -81,7 +88,7 @@ class BatchOp(Op):
 
 
 def _both_passes(run: Rule, context: Context, moving: Any, *operands: Any, **params: Any) -> Any:
-    f, point = primitive.restricted(functools.partial(run, context, **params), operands, moving)
+    f, point = functions.restricted(functools.partial(run, context, **params), operands, moving)
     results, pullback = jax.vjp(f, *point)
     return results, pullback(results)
 

@@ -1,21 +1,27 @@
 """The record of which backend each op of a function takes, and why."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
+
+from jax_cudnn_ops.core import neighbours
 
 _ORDER = ("native", "cudnn", "xla")
 _WHY_TAKEN = {
     "native": "our own kernel is the fastest on this kind of case",
-    "cudnn": "cuDNN matches or beats XLA on this kind of case",
+    "cudnn": "cuDNN is the fastest on this kind of case",
 }
 
-reporters: dict[Primitive, Callable[[JaxprEqn, int], None]] = {}
-"""Each adds to an equation's `Record` the backend that lowering for so many devices would take."""
+reporters: dict[Primitive, Callable[[JaxprEqn, int, list[bool]], Jaxpr]] = {}
+"""Each adds to an equation's `Record` the backend that lowering would take, and gives its program.
+
+It gets the number of devices, and for each operand whether that lies in memory.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Record:
     request: str | None  # How the user named a backend, if they did.
     passed_over: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # With reasons.
     taken: set[str] = dataclasses.field(default_factory=set)  # By the call's primitives.
+    awaits_gradient: bool = False  # Whether a kernel may yet take it, once it is differentiated.
 
     def decision(self) -> Decision:
         if not self.taken:
@@ -76,12 +83,32 @@ def trace_with_records(f: Callable[..., Any], *args: Any) -> list[Record]:
     """Traces `f`, and takes each of our primitives in it as far as its lowering would."""
     with active_log(log := Log()):
         jaxpr = jax.make_jaxpr(f)(*args).jaxpr
-    eqns = list(equations(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
-    shardings = [each for eqn in eqns for each in eqn.params.get("in_shardings", ())]
+    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    shardings = [each for eqn in equations(jaxpr) for each in eqn.params.get("in_shardings", ())]
     devices = max((getattr(each, "num_devices", 1) for each in shardings), default=1)
-    for eqn in (eqn for eqn in eqns if eqn.primitive in reporters):
-        reporters[eqn.primitive](eqn, devices)
+    _report(jaxpr, devices, [True] * len(jaxpr.invars))
     return log.records
+
+
+def _report(jaxpr: Jaxpr, devices: int, are_stored: list[bool]) -> list[bool]:
+    """Follows `neighbours.is_stored` from the inputs to the outputs, and reports on the way."""
+    stored = set(itertools.compress(jaxpr.invars, are_stored))
+
+    def check(atoms: Any) -> list[bool]:
+        return [isinstance(x, Var) and x in stored for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        name, operands = eqn.primitive.name, check(eqn.invars)
+        if eqn.primitive in reporters:
+            results = _report(reporters[eqn.primitive](eqn, devices, operands), devices, operands)
+        elif name in neighbours.PASSING:
+            results = operands
+        else:
+            results = [name in neighbours.STORING] * len(eqn.outvars)
+            for inner in jaxprs_in_params(eqn.params):
+                _report(inner, devices, [True] * len(inner.invars))
+        stored.update(itertools.compress(eqn.outvars, results))
+    return check(jaxpr.outvars)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -8,29 +8,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.backend import register_backend_cache
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir, xla
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.core.primitives import name_p
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from jax_cudnn_ops.core import explanation, settings, sharding
-from jax_cudnn_ops.core.backend import Backend, Context, require_static, walk
+from jax_cudnn_ops.core import explanation, neighbours, planning, settings, sharding
+from jax_cudnn_ops.core.backend import Backend, Context, Need, require_static, walk
 from jax_cudnn_ops.core.dtypes import FLOATS
 from jax_cudnn_ops.core.errors import UnsupportedError
-
-Rule = Callable[..., Any]
+from jax_cudnn_ops.core.functions import Rule, cached, jvp_of, restricted, trace, type_of
 
 _INDICES = (jnp.bool_, jnp.uint8, jnp.int32)  # Masks, lengths, labels and opaque residuals.
 
 OPS: list["Op"] = []
-planners: dict[Primitive, Callable[[JaxprEqn], Any]] = {}
-"""Each raises `UnsupportedError` unless the attached GPU, if any, can run such an equation."""
-
-
-def cached(f: Rule) -> Rule:
-    """Keeps the latest results until `jax.clear_caches()`. Some hold a kernel's source."""
-    wrapper = functools.lru_cache(maxsize=2048)(f)
-    register_backend_cache(wrapper, f.__qualname__)
-    return wrapper
 
 
 class Trees(NamedTuple):
@@ -54,27 +45,50 @@ class Op:
         reference: `(*operands, **params)` in `jax.numpy`. It gives the result's type, the
             lowering for other platforms, and the JVP unless `def_jvp` replaces that.
         backends: best first. They get no empty array, and a float as the first operand.
-        lowering: a rule for all platforms, in place of the usual two. JAX calls it for each
-            equation anew, so it sees where the operands come from.
+        like: a function of the same arguments whose results have the reference's types, and that
+            is quicker to trace.
+        witness: `(*operands)` picks those that meet `Need.STORED_OPERAND` if they are in memory.
+        peephole: `(ctx, values, params)` gives those three back, changed by where the operands
+            come from. It runs first each time that an equation is lowered.
     """
 
     def __init__(
-        self, name: str, reference: Rule, backends: Sequence[Backend] = (), lowering: Any = None
+        self,
+        name: str,
+        reference: Rule,
+        backends: Sequence[Backend] = (),
+        *,
+        like: Rule | None = None,
+        witness: Rule | None = None,
+        peephole: Rule | None = None,
     ) -> None:
         self.name, self.reference, self.backends = name, reference, backends
+        self.like, self.witness, self.peephole = like or reference, witness, peephole
         self.fallback = Backend("xla", lambda _, *operands, **rest: reference(*operands, **rest))
-        self.primitive = primitive = Primitive(f"jax_cudnn_ops_{name}")
-        primitive.multiple_results = True
-        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-        primitive.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(primitive, lowering or self.lower_reference, cacheable=not lowering)
+        self.primitive = self.lowered = self._declare(name)
+        self.primitive.def_impl(self._run_eagerly)
         self.def_jvp(self._reference_tangent)
+        if witness or peephole:
+            # JAX shows the operands' makers only to a rule that it does not cache, and such a rule
+            # cannot differ among platforms. So the real ones are those of a second primitive.
+            self.lowered = self._declare(f"{name}_lowered")
+            mlir.register_lowering(self.primitive, self._lower_in_place, cacheable=False)
+        mlir.register_lowering(self.lowered, self.lower_reference)
         if backends:
-            planners[primitive] = lambda eqn: self._select(_types(eqn), backends, **eqn.params)
-            explanation.reporters[primitive] = self._report
-        if backends and not lowering:
-            mlir.register_lowering(primitive, self.lower, "cuda")
+            mlir.register_lowering(self.lowered, self.lower, "cuda")
             OPS.append(self)
+            self.def_pruning(lambda eqn, used: eqn)
+            explanation.reporters[self.primitive] = self._report
+            planning.planners[self.primitive] = planning.Planner(
+                lambda eqn: self._select(_types(eqn), backends, **eqn.params),
+                lambda eqn: self._jobs(_types(eqn), **eqn.params),
+            )
+
+    def _declare(self, name: str) -> Primitive:
+        primitive = Primitive(f"jax_cudnn_ops_{name}")
+        primitive.multiple_results = True
+        primitive.def_abstract_eval(self._abstract_eval)
+        return primitive
 
     def __call__(self, *operands: Any, context: Context, **params: Any) -> Any:
         if context.backend == "xla":
@@ -87,14 +101,18 @@ class Op:
     @cached
     def _prepare(self, avals: Any, tree: Any, context: Context, **params: Any) -> Trees:
         """A required backend's limits are errors, so they come at trace time."""
-        trees = Trees(tree, jax.tree.structure(trace(self.reference, tree, avals, **params)[1]))
+        trees = Trees(tree, jax.tree.structure(trace(self.like, tree, avals, **params)[1]))
         if context.is_required and self.backends:
             types = list(map(type_of, avals))
             self._select(types, self.backends, context, trees, asks_gpu=False, **params)
         return trees
 
+    def _run_eagerly(self, *leaves: Array, context: Context, **params: Any) -> Any:
+        context = context.given(Need.EAGER_CALL | Need.STORED_OPERAND)
+        return xla.apply_primitive(self.primitive, *leaves, context=context, **params)
+
     def _abstract_eval(self, *avals: Any, context: Context, trees: Trees, **params: Any) -> Any:
-        return trace(self.reference, trees.operands, avals, **params)[0].out_avals
+        return trace(self.like, trees.operands, avals, **params)[0].out_avals
 
     def _select(
         self,
@@ -106,30 +124,62 @@ class Op:
         **params: Any,
     ) -> tuple[str, ClosedJaxpr]:
         """The first of `backends` that can run the op on `leaves`: its name, and its program."""
-        reference, _ = trace(self.reference, trees.operands, leaves, **params)
-        arrays = [*leaves, *reference.out_avals]
+        arrays = [*leaves, *self._abstract_eval(*leaves, context=context, trees=trees, **params)]
 
         def attempt(backend: Backend) -> tuple[str, ClosedJaxpr] | None:
             if backend is self.fallback or not needs_a_kernel(arrays):
-                return "xla", reference
+                return "xla", trace(self.reference, trees.operands, leaves, **params)[0]
             program, results = trace(backend.run, trees.operands, leaves, context, **params)
             if asks_gpu:
-                require_plans(program)
+                planning.require_plans(program.jaxpr)
             return None if results is None else (backend.name, program)
 
         with settings.ambient(context.options):  # They say which GPU the program is for.
             return next(walk(context, backends, attempt))
 
-    def _report(self, eqn: JaxprEqn, devices: int) -> None:
-        if record := eqn.params["context"].record:
-            devices = sharding.devices_in_sight([x.aval for x in eqn.invars], devices)
-            context = dataclasses.replace(eqn.params["context"], devices=devices)
-            backends, params = [*self.backends, self.fallback], {**eqn.params, "context": context}
-            record.taken.add(self._select(_types(eqn), backends, **params)[0])
+    def _jobs(self, types: Any, context: Context, **params: Any) -> list[planning.Job]:
+        """Those of the backend that will be lowered unless the GPU refuses it."""
+        with settings.ambient(context.options):
+            _, program = self._select(types, self.backends, context, asks_gpu=False, **params)
+            return list(planning.jobs_for(program.jaxpr))
+
+    def _expect(self, avals: Any, context: Context, **params: Any) -> None:
+        def jobs(devices: int) -> list[planning.Job]:
+            shared = dataclasses.replace(context, devices=sharding.devices_in_sight(avals, devices))
+            return self._jobs(list(map(type_of, avals)), shared, **params)
+
+        context = context.given(Need.STORED_OPERAND)  # Only lowering can tell.
+        if not (context.record or context.needs):
+            planning.expect(jobs)
+
+    def _report(self, eqn: JaxprEqn, devices: int, are_stored: Sequence[bool]) -> Jaxpr:
+        devices = sharding.devices_in_sight([x.aval for x in eqn.invars], devices)
+        context = dataclasses.replace(eqn.params["context"], devices=devices)
+        params = self._see_operands(are_stored.__getitem__, {**eqn.params, "context": context})
+        taken, program = self._select(_types(eqn), [*self.backends, self.fallback], **params)
+        if context.record:
+            context.record.taken.add(taken)
+        return program.jaxpr
+
+    def _see_operands(self, is_stored: Callable[[int], bool], params: Any) -> Any:
+        """The `params`, less the need for a stored operand if the witness is one."""
+        context, tree = params["context"], params["trees"].operands
+        if Need.STORED_OPERAND in context.needs and self.witness:
+            places = jax.tree.leaves(self.witness(*tree.unflatten(range(tree.num_leaves))))
+            if all(map(is_stored, places)):
+                return params | dict(context=context.given(Need.STORED_OPERAND))
+        return params
+
+    def _lower_in_place(self, ctx: Any, *values: Any, **params: Any) -> Any:
+        params = self._see_operands(lambda at: neighbours.is_stored(values[at]), params)
+        if self.peephole and not params["context"].needs:
+            ctx, values, params = self.peephole(ctx, values, params)
+        return mlir.lower_fun(self.lowered.bind)(ctx, *values, **params)
 
     def lower(self, ctx: Any, *operands: Any, context: Context, **params: Any) -> Any:
         devices = sharding.partitions(ctx.module_context.axis_context)
         context = dataclasses.replace(context, devices=devices)
+        planning.build_expected(devices)
 
         @jax.named_scope(self.name)
         def run(*leaves: Array) -> list[Array]:
@@ -156,10 +206,24 @@ class Op:
 
         return mlir.lower_fun(run)(ctx, *operands)
 
+    def def_pruning(self, prune: Callable[[JaxprEqn, Sequence[bool]], JaxprEqn]) -> None:
+        """`prune(eqn, used)` may drop the results of a live equation that nothing uses."""
+
+        def rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+            (eqn,) = (item for item in rest if isinstance(item, JaxprEqn))  # Its place varies.
+            if not any(used):
+                return [False] * len(eqn.invars), None
+            eqn = prune(eqn, used)
+            self._expect([x.aval for x in eqn.invars], **eqn.params)
+            return [True] * len(eqn.invars), eqn
+
+        partial_eval.dce_rules[self.primitive] = rule
+
     def def_value_and_jvp(self, rule: Rule) -> Rule:
         """`rule(operands, tangents, **params)` gives the result and its tangent. Zeros are None."""
 
         def jvp(leaves: Any, tangents: Any, *, trees: Trees, **params: Any) -> Any:
+            params["context"] = params["context"].given(Need.GRADIENT)
             nonzero = [None if isinstance(t, ad.Zero) else jnp.asarray(t) for t in tangents]
             given = map(trees.operands.unflatten, (map(jnp.asarray, leaves), nonzero))
             results, tangents = map(trees.results.flatten_up_to, rule(*given, **params))
@@ -176,7 +240,7 @@ class Op:
 
         @self.def_value_and_jvp
         def _(operands: Any, tangents: Any, **params: Any) -> Any:
-            result = self(*operands, **params)
+            result = saveable(self(*operands, **params), params["context"])
             return result, rule(result, operands, tangents, **params)
 
         return rule
@@ -273,20 +337,13 @@ def linear_op(name: str, reference: Rule, backends: Sequence[Backend]) -> Rule:
     return functools.partial(op, transposed_to=None)
 
 
-def trace(f: Rule, tree: Any, leaves: Any, *static: Any, **params: Any) -> tuple[ClosedJaxpr, Any]:
-    """The jaxpr of `f(*static, *operands, **params)`, and its results' types."""
-    return _tracer(f, tree, *static, **params)(*leaves)
+def saveable(results: Any, context: Context) -> Any:
+    """In a JVP rule, names a kernel's results for the policies of `jax.checkpoint`."""
+    return jax.tree.map(lambda y: checkpoint_name(y, f"jax_cudnn_ops.{context.op}"), results)
 
 
-@cached  # JAX keeps a function's traces while it lives.
-def _tracer(f: Rule, tree: Any, /, *static: Any, **params: Any) -> Rule:
-    return jax.make_jaxpr(lambda *xs: f(*static, *tree.unflatten(xs), **params), return_shape=True)
-
-
-def require_plans(program: ClosedJaxpr) -> None:
-    for eqn in explanation.equations(program.jaxpr):
-        if eqn.primitive in planners:
-            planners[eqn.primitive](eqn)
+# A linear op's result is still linear once it is named, but JAX gives a name no transpose.
+ad.primitive_transposes.setdefault(name_p, lambda cotangent, x, **_: [cotangent])
 
 
 def needs_a_kernel(arrays: Sequence[Any]) -> bool:
@@ -298,34 +355,8 @@ def needs_a_kernel(arrays: Sequence[Any]) -> bool:
     return all(x.size for x in arrays)
 
 
-def type_of(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
 def _types(eqn: Any) -> list[jax.ShapeDtypeStruct]:
     return [type_of(x.aval) for x in eqn.invars]
-
-
-def moving_leaves(operands: Any, tangents: Any) -> tuple[bool, ...]:
-    return tuple(jax.tree.leaves(jax.tree.map(lambda _, t: t is not None, operands, tangents)))
-
-
-def restricted(f: Rule, operands: Any, moving: Sequence[bool]) -> tuple[Rule, tuple[Any, ...]]:
-    """`f` as a function of the leaves of `operands` that are `moving`, and those leaves."""
-    leaves, tree = jax.tree.flatten(operands)
-    pairs = list(zip(leaves, moving, strict=True))
-
-    def of_moving(*values: Array) -> Any:
-        new = iter(values)
-        return f(*jax.tree.unflatten(tree, [next(new) if moves else x for x, moves in pairs]))
-
-    return of_moving, tuple(x for x, moves in pairs if moves)
-
-
-def jvp_of(f: Rule, operands: Any, tangents: Any) -> tuple[Any, Any]:
-    """`jax.jvp`, in only the operands that have a tangent."""
-    g, point = restricted(f, operands, moving_leaves(operands, tangents))
-    return jax.jvp(g, point, tuple(jax.tree.leaves(tangents)))
 
 
 def spread(x: Array, size: int) -> Array:

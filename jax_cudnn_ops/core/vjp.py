@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
-from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir, partial_eval
 
+from jax_cudnn_ops.core import neighbours
 from jax_cudnn_ops.core.backend import Backend, Context
 from jax_cudnn_ops.core.batch_axes import BatchAxes, join, map_axes, split
-from jax_cudnn_ops.core.primitive import Op, Rule, Trees, is_linear, moving_leaves, restricted
+from jax_cudnn_ops.core.functions import Rule, moving_leaves, restricted
+from jax_cudnn_ops.core.primitive import Op, is_linear, saveable
 
 
 class Saved(NamedTuple):
@@ -53,6 +53,9 @@ class CustomVjp:
         residual_axis: their batch axis.
         takes_addend: `(*operands)` says whether `backward` would add `Saved.addend` to the first
             cotangent, which saves a pass over memory.
+        like: as for an `Op`.
+        sees_operand: whether lowering finds out if `Need.STORED_OPERAND` is met. The backward pass
+            follows the forward pass, whose residuals a kernel leaves in memory.
     """
 
     backend: str
@@ -63,35 +66,40 @@ class CustomVjp:
     residuals: Rule = lambda *_, **__: None
     residual_axis: int = 0
     takes_addend: Rule | None = None
+    like: Rule | None = None
+    sees_operand: bool = False
 
     def __post_init__(self) -> None:
-        self._forward = self._define("forward", self._forward_reference, self._forward_by_shards)
-        self._tangent = self._define("tangent", self._tangent_reference)
-        passes, lowering = (self._pullback, self._backward_by_shards), None
-        if self.takes_addend:
-            of_terms = self._define("backward_of_terms", *passes)
-            lowering = functools.partial(_lower_with_addend, of_terms, self.takes_addend)
-        self._backward = self._define("backward", *passes, lowering=lowering)
+        witness = (lambda x, *_: x) if self.sees_operand else None
+        both = (self.like or self.reference, self.reference)
+        forward = (functools.partial(self._with_residuals, f) for f in both)
+        self._forward = self._define("forward", *forward, self._forward_by_shards, witness=witness)
+        self._tangent = self._define("tangent", _like_results, self._tangent_reference)
+        peephole = self.takes_addend and functools.partial(_split_cotangent, self.takes_addend)
+        backward = _like_operands, self._pullback, self._backward_by_shards
+        witness = (lambda saved, _: saved.residuals) if self.sees_operand else None
+        self._backward = self._define("backward", *backward, witness=witness, peephole=peephole)
         self._forward.def_value_and_jvp(self._jvp)
         self._tangent.def_transpose(functools.partial(_transpose_into, self._backward))
         self._backward.def_transpose(functools.partial(_transpose_into, self._tangent))
-        partial_eval.dce_rules[self._forward.primitive] = _drop_unused_residuals
+        self._forward.def_pruning(_drop_unused_residuals)
 
     def __call__(self, context: Context, *operands: Any, **params: Any) -> Any:
         return self._forward(*operands, context=context, groups=0, training=False, **params)[0]
 
-    def _define(self, name: str, reference: Rule, *runs: Rule, lowering: Any = None) -> Op:
+    def _define(self, name: str, like: Rule, reference: Rule, *runs: Rule, **hooks: Any) -> Op:
         op = Op(
             f"{self.backend}_{self.op}_{name}",
-            lambda *operands, axes, **params: over_groups(reference)(*operands, **params),
+            of_groups(reference),
             [Backend(self.backend, run) for run in runs],
-            lowering,
+            like=of_groups(like),
+            **hooks,
         )
         op.def_batch(lambda *operands, groups, **params: op(*operands, groups=groups + 1, **params))
         return op
 
-    def _forward_reference(self, *operands: Any, training: bool, **params: Any) -> Any:
-        results = self.reference(*operands, **params)
+    def _with_residuals(self, f: Rule, *operands: Any, training: bool, **params: Any) -> Any:
+        results = f(*operands, **params)
         return results, self.residuals(operands, results, **params) if training else None
 
     def _forward_by_shards(self, context: Context, *operands: Any, **params: Any) -> Any:
@@ -104,7 +112,8 @@ class CustomVjp:
         return results, residuals if training else None
 
     def _jvp(self, operands: Any, tangents: Any, *, training: bool, **params: Any) -> Any:
-        results, residuals = self._forward(*operands, training=True, **params)
+        outputs = self._forward(*operands, training=True, **params)
+        results, residuals = saveable(outputs, params["context"])
         saved, moving = Saved(operands, results, residuals), moving_leaves(operands, tangents)
         tangent = self._tangent(saved, tuple(jax.tree.leaves(tangents)), moving=moving, **params)
         residuals = residuals if training else None
@@ -152,6 +161,19 @@ def over_groups(f: Rule, static: int = 0) -> Rule:
     return mapped
 
 
+def of_groups(f: Rule) -> Rule:
+    """A function of one group, as the reference of a primitive that has `axes` and `groups`."""
+    return lambda *operands, axes, **params: over_groups(f)(*operands, **params)
+
+
+def _like_results(saved: Saved, tangents: Any, **_: Any) -> Any:
+    return saved.results
+
+
+def _like_operands(saved: Saved, cotangents: Any, *, moving: Any, **_: Any) -> Any:
+    return tuple(itertools.compress(jax.tree.leaves(saved.operands), moving))
+
+
 def _by_shards(
     run: Rule, context: Context, operands: Any, axes: BatchAxes, *, groups: int, **params: Any
 ) -> Any:
@@ -173,41 +195,30 @@ def _transpose_into(other: Op, cotangents: Any, operands: Any, **params: Any) ->
     return jax.tree.map(lambda x, y: y if is_linear(x) else None, linear, found)
 
 
-def _drop_unused_residuals(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    (eqn,) = (item for item in rest if isinstance(item, JaxprEqn))  # Its place varies with JAX.
-    if not any(used):
-        return [False] * len(eqn.invars), None
+def _drop_unused_residuals(eqn: JaxprEqn, used: Sequence[bool]) -> JaxprEqn:
     trees = eqn.params["trees"]
     results, _ = trees.results.unflatten(eqn.outvars)
     outvars, tree = jax.tree.flatten((results, None))
     if not any(used[len(outvars) :]):
         changes = dict(training=False, trees=trees._replace(results=tree))
         eqn = eqn.replace(outvars=outvars, params=eqn.params | changes)
-    return [True] * len(eqn.invars), eqn
+    return eqn
 
 
-def _lower_with_addend(
-    backward: Op, takes_addend: Rule, ctx: Any, *values: Any, trees: Trees, **params: Any
-) -> Any:
+def _split_cotangent(takes_addend: Rule, ctx: Any, values: Any, params: Any) -> Any:
     """JAX adds the cotangents of a result with two users, and XLA cannot fuse that into a call.
 
-    So `backward` gets the sum's two terms. No earlier rule sees the sum, unless it rewrites the
-    caller's whole jaxpr.
+    So the backward pass gets the sum's two terms. No earlier rule sees the sum, unless it rewrites
+    the caller's whole jaxpr.
     """
+    trees = params["trees"]
     saved, cotangents = trees.operands.unflatten(values)
     at = len(jax.tree.leaves(saved))
-    if takes_addend(*saved.operands) and (terms := _terms(values[at])):
-        values = (*values[:at], *terms, *values[at + 1 :])
-        trees = trees._replace(operands=jax.tree.structure((saved._replace(addend=0), cotangents)))
-        ctx = ctx.replace(avals_in=[*ctx.avals_in[: at + 1], *ctx.avals_in[at:]])
-    return mlir.lower_fun(backward.primitive.bind)(ctx, *values, trees=trees, **params)
-
-
-def _terms(value: Any) -> list[Any]:
-    """The two MLIR values whose sum this is, through any reshapes, or else none."""
-    match getattr(value.owner, "name", None):
-        case "stablehlo.add":
-            return list(value.owner.operands)[::-1]
-        case "stablehlo.reshape":
-            return [stablehlo.reshape(value.type, term) for term in _terms(value.owner.operands[0])]
-    return []
+    if not (takes_addend(*saved.operands) and (terms := neighbours.terms(values[at]))):
+        return ctx, values, params
+    operands = jax.tree.structure((saved._replace(addend=0), cotangents))
+    return (
+        ctx.replace(avals_in=[*ctx.avals_in[: at + 1], *ctx.avals_in[at:]]),
+        (*values[:at], *terms, *values[at + 1 :]),
+        params | dict(trees=trees._replace(operands=operands)),
+    )

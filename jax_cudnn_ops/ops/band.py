@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import FLOAT64, Backend, Implementation, arguments, choose
+from jax_cudnn_ops.core import FLOAT64, Backend, Implementation, Need, arguments, choose
 from jax_cudnn_ops.ops.common import elementwise
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_size
@@ -26,7 +26,7 @@ def _slower_copy(operands: Sequence[Array], band: int, dtype: np.dtype) -> str |
     return None
 
 
-_COPY_BACKENDS = (Backend("cudnn", slower=_slower_copy),)
+_COPY_BACKENDS = (Backend("cudnn", slower=_slower_copy, needs=Need.EAGER_CALL),)
 
 
 def band_bias(

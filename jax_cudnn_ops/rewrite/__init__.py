@@ -27,8 +27,10 @@ def accelerate(f: F) -> F:
         >>> x = jnp.arange(4.0)
         >>> print(jax.jit(jco.accelerate(pool))(x))
         [1. 3.]
-        >>> [entry.op for entry in jco.explain(jco.accelerate(pool), x)]
-        ['max_pool']
+        >>> gradient = jax.grad(lambda x: jco.accelerate(pool)(x).sum())
+        >>> (entry,) = jco.explain(gradient, jax.ShapeDtypeStruct((2**24,), "float32"))
+        >>> entry.op, entry.implementation
+        ('max_pool', 'native')
     """
     return cast(F, _accelerate(f))
 

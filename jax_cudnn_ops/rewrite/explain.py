@@ -17,8 +17,9 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Says which implementation each op in a call of `f` takes on a GPU, without running it.
 
     Args:
-        f: any function that JAX can trace. Given a gradient, it answers for both passes. A jitted
-            function inside it is listed once for each set of shapes that it is called with.
+        f: any function that JAX can trace. The answer is for `jax.jit(f)`, and given a gradient,
+            for both passes. A jitted function inside it is listed once for each set of shapes that
+            it is called with.
         *args: its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
         **kwargs: its keywords.
 
@@ -26,9 +27,10 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
         A printable sequence. Each entry has `.op`, `.shapes`, `.implementation` and `.reason`.
 
     Examples:
-        >>> (entry,) = jco.explain(jco.band_mean, jnp.ones((2, 4, 4, 8)))
+        >>> x = jax.ShapeDtypeStruct((2048, 2, 8), "bfloat16")
+        >>> (entry,) = jco.explain(jco.dot_product_attention, x, x, x)
         >>> entry.op, entry.shapes, entry.implementation
-        ('band_mean', ((2, 4, 4, 8),), 'cudnn')
+        ('dot_product_attention', ((2048, 2, 8), (2048, 2, 8)), 'cudnn')
     """
     whole, arrays = (f, args, kwargs), list[Any]()
     _map_arrays(arrays.append, whole)

@@ -1,7 +1,6 @@
 """Swaps equations of a jaxpr, and of those inside it, for calls of our ops."""
 
 import collections
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jax_cudnn_ops.core import patches, settings, sharding
+from jax_cudnn_ops.core import functions, patches, settings, sharding
 from jax_cudnn_ops.core.explanation import active_log, trace_with_records
 from jax_cudnn_ops.rewrite.rules import convolution, pooling
 
@@ -134,7 +133,7 @@ def _as_jit(f: Callable[..., Array], avals: tuple[Any, ...]) -> JaxprEqn:
     return jax.make_jaxpr(jax.jit(f))(*avals[:-1]).eqns[0]
 
 
-@functools.lru_cache(maxsize=1024)
+@functions.cached
 def _replacement(name: str, avals: tuple[Any, ...], params: Any, setting: Any) -> Any:
     *inputs, output = avals
     compute = _RULES[name](*inputs, output, **dict(params))
@@ -146,7 +145,7 @@ def _replacement(name: str, avals: tuple[Any, ...], params: Any, setting: Any) -
 
     (record,) = trace_with_records(accelerated, *inputs)
     with active_log(None):
-        if record.decision().implementation == "xla":
+        if record.decision().implementation == "xla" and not record.awaits_gradient:
             return None
         call = _as_jit(accelerated, avals)
     # An op may promote where `lax` does not, as a mean of integers does.

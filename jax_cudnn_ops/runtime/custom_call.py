@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 
-from jax_cudnn_ops.core import Options, UnsupportedError, primitive, sharding
+from jax_cudnn_ops.core import Options, UnsupportedError, planning, sharding
 from jax_cudnn_ops.runtime import device, library, program
 from jax_cudnn_ops.runtime.program import Step, View
 
@@ -69,6 +69,11 @@ def optional_workspace(options: Options, wanted: int) -> int:
     return min(aligned(wanted), options.workspace_limit - options.workspace_limit % ALIGNMENT)
 
 
+def is_worth_timing(options: Options, elements: int) -> bool:
+    """With few elements, any plan takes about as long as its launch."""
+    return elements >= 2**16 and not options.deterministic
+
+
 def constant(value: float, size: int, dtype: np.dtype) -> Array:
     """An operand that starts with `size` copies of `value`, and costs no launch.
 
@@ -95,6 +100,14 @@ def _require_a_plan(eqn: JaxprEqn) -> None:
     text, _ = encode(steps, avals, eqn.params["workspace"])
     if refusal := library.refusal(text):
         raise UnsupportedError(f"there is no plan for this case ({refusal.strip()})")
+
+
+def _jobs(eqn: JaxprEqn) -> list[planning.Job]:
+    if not (gpu := device.target()).is_attached:
+        return []
+    avals, (size, _) = [var.aval for var in (*eqn.invars, *eqn.outvars)], eqn.params["workspace"]
+    text, _ = encode(eqn.params["steps"], avals, (size, False))
+    return [(library.build_plans, text, gpu.ordinal)]
 
 
 @custom_call_p.def_abstract_eval
@@ -153,6 +166,6 @@ def lower(ctx: Any, *operands: Any, steps: Any, results: Any, workspace: Any, al
     return rule(ctx, *operands, program=text, checksum=np.uint32(zlib.crc32(text.encode())))[:-1]
 
 
-primitive.planners[custom_call_p] = _require_a_plan
+planning.planners[custom_call_p] = planning.Planner(_require_a_plan, _jobs)
 batching.primitive_batchers[custom_call_p] = _batch
 mlir.register_lowering(custom_call_p, lower, platform="cuda")

@@ -40,7 +40,7 @@ def map_groups(
     rows = max(x.shape[0] for x in operands)
     groups = _count_groups(rows, shards, min(most_rows, MAX_ELEMENTS * rows // elements))
     if groups == 1:
-        return jax.tree.map(lambda y: y[None], kernel(*operands))
+        return jax.tree.map(lambda y: y.reshape(1, *y.shape), kernel(*operands))
     sliced = [x.reshape(groups, -1, *x.shape[1:]) if x.shape[0] > 1 else x for x in operands]
     return jax.vmap(kernel, [0 if x.shape[0] > 1 else None for x in operands])(*sliced)
 

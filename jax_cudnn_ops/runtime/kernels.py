@@ -4,7 +4,7 @@ import functools
 import importlib.resources
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ def launch(
     blocks: int,
     threads: int = THREADS,
     cluster: int = 1,
+    tilings: Sequence[Mapping[str, Any]] = (),
     **constants: Any,
 ) -> list[Any]:
     """Runs the kernel of `<path>.cu`, which has the file's name, and returns its outputs.
@@ -50,8 +51,12 @@ def launch(
 
     The source gets `kThreads` and `constants` where it includes `"constants"`. A name that starts
     with `k` is a value, and any other a type. A string is C++.
+
+    Each of `tilings` gives other `blocks`, and other values for some constants. The GPU times them
+    all on arbitrary data, and keeps the fastest.
     """
-    if blocks > _MOST_BLOCKS:
+    other_blocks = [tiling["blocks"] for tiling in tilings]
+    if max([blocks, *other_blocks]) > _MOST_BLOCKS:
         raise UnsupportedError("a kernel takes under 2^31 blocks")
     operands = [x for x in inputs if x is not None]
     results = [y for y in outputs if y is not None]
@@ -64,8 +69,12 @@ def launch(
         for x in (*inputs, *outputs)
     ]
     # The source travels in the call, so an exported artifact keeps the kernel it was made with.
-    name, source = path.rpartition("/")[2], _specialised(path, kThreads=threads, **constants)
-    grid = dict(blocks=blocks, threads=threads, cluster=cluster)
+    name, source = (
+        path.rpartition("/")[2],
+        _specialised(path, tilings, kThreads=threads, **constants),
+    )
+    grid: dict[str, Any] = dict(blocks=blocks, threads=threads, cluster=cluster)
+    grid |= dict(tilings=other_blocks) if tilings else {}
     step = Step("kernel", views, dict(name=name, entry=name, source=source, **grid))
     aliases = tuple(enumerate(updated, len(operands)))
     found = iter(custom_call.run([step], [*operands, *updated.values()], results, aliases=aliases))
@@ -90,7 +99,7 @@ def enumerator(enum: str, name: str) -> str:
     return f"{enum}::k{name.title().replace('_', '')}"
 
 
-def _specialised(path: str, **constants: Any) -> str:
+def _specialised(path: str, tilings: Sequence[Mapping[str, Any]], **constants: Any) -> str:
     def declaration(key: str, value: Any) -> str:
         if isinstance(value, np.dtype):
             value = _TYPES[value.name]
@@ -98,8 +107,13 @@ def _specialised(path: str, **constants: Any) -> str:
             value = str(value).lower()
         return f"constexpr auto {key} = {value};" if key[0] == "k" else f"using {key} = {value};"
 
-    declarations = "\n".join(declaration(*item) for item in constants.items())
-    return _with_headers(f"{path}.cu").replace('#include "constants"', declarations)
+    def declarations(tiling: Mapping[str, Any]) -> str:
+        return "\n".join(declaration(key, tiling.get(key, constants[key])) for key in constants)
+
+    text = declarations({})
+    for number, tiling in enumerate(tilings, 1):
+        text = f"#if TILING == {number}\n{declarations(tiling)}\n#else\n{text}\n#endif"
+    return _with_headers(f"{path}.cu").replace('#include "constants"', text)
 
 
 @functools.cache

@@ -51,20 +51,22 @@ def register(platform: str) -> None:
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
 
 
-def refusal(program: str) -> str | None:
-    """Why the attached GPU cannot run `program`. None if it can, or if there is no GPU.
+def build_plans(program: str, ordinal: Any) -> str | None:
+    """Keeps them for the first execution on that GPU, or says why there are none."""
+    _follow_the_compilation_cache()
+    return module().refusal(program, ordinal)
 
-    The plans built to find out are cached for the first execution.
-    """
+
+def refusal(program: str) -> str | None:
+    """Why the attached GPU cannot run `program`. None if it can, or if there is no GPU."""
     if not (gpu := device.target()).is_attached:
         return None
     try:
         compiled = module()
     except ImportError as error:
         return _warn_once(str(error))
-    _follow_the_compilation_cache()
     try:
-        return compiled.refusal(program, gpu.ordinal)
+        return build_plans(program, gpu.ordinal)
     except compiled.Unavailable as error:
         return _warn_once(str(error))
 
@@ -74,6 +76,7 @@ def workspace_needed(program: str) -> int:
     if not (gpu := device.target()).is_attached:
         return 0
     try:
+        _follow_the_compilation_cache()
         return module().workspace_needed(program, gpu.ordinal)
     except ImportError:
         return 0  # `refusal` reports it.
@@ -86,7 +89,7 @@ def plan_on_peers(program: str) -> None:
     """
     if peers := device.target().peers:
         with ThreadPoolExecutor(len(peers)) as pool:
-            list(pool.map(functools.partial(module().refusal, program), peers))
+            list(pool.map(functools.partial(build_plans, program), peers))
 
 
 @functools.cache
@@ -98,11 +101,11 @@ def _warn_once(cause: str) -> str:
 
 
 def _follow_the_compilation_cache() -> None:
-    """Where that is a local folder, the outcome of timing cuDNN's plans is kept in it."""
+    """Where that is a local folder, our kernels, plans and timings are kept in it."""
     config: Any = jax.config
     cache = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
     is_local = cache and "://" not in cache
-    module().set_tuning_folder(os.path.join(cache, "jax_cudnn_ops") if is_local else "")
+    module().set_cache_folder(os.path.join(cache, "jax_cudnn_ops") if is_local else "")
 
 
 try:

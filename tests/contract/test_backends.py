@@ -33,7 +33,7 @@ from jax_cudnn_ops.runtime import library
 NEXT = [
     ("lstm-ragged", "float32", "cudnn"),
     ("gru", "float32", "cudnn"),
-    ("batch_norm-residual-relu", "bfloat16", "cudnn"),
+    ("batch_norm-residual-relu", "bfloat16", "xla"),
     ("grid_sample", "float32", "cudnn"),
     ("max_pool", "float32", "xla"),
     ("group_norm", "float32", "xla"),
@@ -162,13 +162,13 @@ def test_explain_sees_what_vmap_makes_of_a_call():
 
 @pytest.mark.cpu
 def test_explain_sees_the_devices_of_a_sharded_argument(refuse):
-    refuse('"entry":"batch_norm')
+    refuse("kPixels = 2;")  # A quarter of the rows.
 
     def f(x):
         return jco.batch_norm(x)[0]
 
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P("data"))
-    for sharding, taken in [(None, "cudnn"), (rows, "xla")]:
+    for sharding, taken in [(None, "native"), (rows, "xla")]:
         x = jax.ShapeDtypeStruct((8, 16), "float32", sharding=sharding)
         assert lowered_on(f, x) == {jco.explain(f, x)[0].implementation} == {taken}
     jitted, x = jax.jit(f, in_shardings=rows), normal((8, 16))
@@ -234,9 +234,9 @@ def test_an_eager_gradient_asks_the_gpu_once(attach):
 
 def test_each_reason_is_logged(caplog):
     with caplog.at_level(logging.DEBUG, "jax_cudnn_ops"):
-        jax.eval_shape(jco.band_mean, normal((2, 4, 3)))
+        jax.eval_shape(jco.square, normal((3,)))
     (message,) = caplog.messages
-    assert message.startswith("band_mean passes over cudnn: cuDNN is slower than XLA unless rows")
+    assert message.startswith("square passes over cudnn: cuDNN is slower than XLA unless rows")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import emulator
-from support.harness import assert_close, lower_for_cuda, normal, targets, value_and_pullback
+from support.harness import (
+    assert_close,
+    attend,
+    lower_for_cuda,
+    normal,
+    targets,
+    value_and_pullback,
+)
 from support.rows import ON_EACH_BACKEND, TRANSFORMED
 from support.rows.band import join
 
@@ -33,7 +40,7 @@ def test_custom_calls(row):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("shape", [(2, 8), (1, 3, 24), (3, 7, 7, 16), (64, 56, 56, 256)])
-def test_band_ops_take_cudnn_by_default(shape, dtype):
+def test_band_ops_on_cudnn(shape, dtype, cudnn):
     x, bias = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[-1:], dtype)
     assert count_calls(jco.band_bias, [x, bias]) == (1, 1)
     assert count_calls(partial(jco.band_bias, activation="gelu"), [x, bias]) == (1, 2)
@@ -54,7 +61,7 @@ def test_float64_takes_the_legacy_routines():
     ("dtype", "options", "workspace"),
     [("bfloat16", {}, 0), ("float32", {}, 2**25 + 256), ("float32", {"workspace_limit": 2**25}, 0)],
 )
-def test_workspace_is_capped(dtype, options, workspace, attach):
+def test_workspace_is_capped(dtype, options, workspace, attach, cudnn):
     attach()
     with jco.options(**options):
         text = lower_for_cuda(
@@ -123,8 +130,8 @@ def test_cudnn_refuses_other_platforms():
 def test_auto_falls_back_where_cudnn_has_no_plan(monkeypatch):
     monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", lambda program: "no engine")
     x = jnp.ones((2, 3, 8))
-    assert not targets(lower_for_cuda(lambda x: jco.band_mean(x), x))
-    (decision,) = jco.explain(jco.band_mean, x)
+    assert not targets(lower_for_cuda(lambda x: attend(x), x))
+    (decision,) = jco.explain(attend, x)
     assert (decision.implementation, "no engine" in decision.reason) == ("xla", True)
     with pytest.raises(jco.UnsupportedError, match="no engine"):
         lower_for_cuda(partial(jco.band_mean, implementation="cudnn"), x)
@@ -134,7 +141,7 @@ def test_past_the_size_limit():
     divisible = jax.ShapeDtypeStruct((2**16, 2**8, 2**8), "bfloat16")
     prime = jax.ShapeDtypeStruct((536870923, 8), "bfloat16")
     select = partial(jco.band_select, start=0, stop=4)
-    assert len(targets(lower_for_cuda(select, divisible))) == 1
+    assert len(targets(lower_for_cuda(partial(select, implementation="cudnn"), divisible))) == 1
     assert not targets(lower_for_cuda(select, prime))
     with pytest.raises(jco.UnsupportedError, match=r"under 2\^31 elements"):
         jax.eval_shape(partial(select, implementation="cudnn"), prime)

@@ -1,12 +1,13 @@
 """`options` and `explain`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.harness import lower_for_cuda, targets
+from support.harness import attend, lower_for_cuda, targets
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core.settings import Options, ambient
@@ -26,12 +27,12 @@ def test_options_nest_and_restore():
 
 def test_options_are_local_to_the_thread():
     with jco.options(implementation="xla"), ThreadPoolExecutor(1) as pool:
-        assert pool.submit(runs_on, jco.band_mean, x).result() == ["cudnn"]
-        assert runs_on(jco.band_mean, x) == ["xla"]
+        assert pool.submit(runs_on, attend, x).result() == ["cudnn"]
+        assert runs_on(attend, x) == ["xla"]
 
 
 def test_options_key_the_jit_cache():
-    f = jax.jit(jco.band_mean)
+    f = jax.jit(attend)
     assert targets(lower_for_cuda(f, x))
     with jco.options(implementation="xla"):
         assert not targets(lower_for_cuda(f, x))
@@ -39,7 +40,7 @@ def test_options_key_the_jit_cache():
 
 def test_options_inside_a_function_reach_its_gradient():
     def loss(bias):
-        with jco.options(deterministic=True):
+        with jco.options(implementation="cudnn", deterministic=True):
             return jco.band_bias(x, bias).sum()
 
     assert "NONDETERMINISTIC" in lower_for_cuda(jax.grad(loss), x[0, 0])
@@ -52,13 +53,14 @@ def test_the_keyword_overrides_the_option():
 
 def test_ambient_native_means_auto():
     with jco.options(implementation="native"):
-        assert runs_on(lambda x: jco.reduce(jco.band_mean(x), "max"), x) == ["cudnn", "xla"]
+        assert runs_on(lambda x: jco.reduce(attend(x), "max"), x) == ["cudnn", "xla"]
 
 
 def test_explain_reaches_into_transformations():
     @jax.jit
     def loss(params, x, op):
-        return jco.reduce(jax.vmap(jco.band_bias, (0, None))(x, params["bias"]), "max")
+        add = partial(jco.band_bias, bias=params["bias"], implementation="cudnn")
+        return jco.reduce(jax.vmap(add)(x), "max")
 
     def f(params, x, op):
         assert op == "a static argument"

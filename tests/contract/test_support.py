@@ -11,7 +11,7 @@ from support.harness import ROOT, launches, lower_for_cuda, targets
 
 import jax_cudnn_ops as jco
 
-pytestmark = pytest.mark.every_case
+pytestmark = [pytest.mark.every_case, pytest.mark.real_rules]
 PAGE = ROOT / "docs" / "support.md"
 
 
@@ -154,18 +154,34 @@ def test_every_op_has_a_row():
     )
 
 
+# Large arrays, and arguments with which a kernel wins.
+LARGE = (64, 64, 64, 128)
+WINNING = {
+    **{op: lambda x, op=op: call(op)(x[..., :16]) for op in ("band_bias", "lstm", "gru", "rnn")},
+    "conv": lambda x: jco.conv(x, ones(x, 3, 3, 128, 16), dilation=2),
+    "conv_transpose": lambda x: jco.conv_transpose(x, ones(x, 3, 3, 16, 128), strides=2),
+    "avg_pool": partial(jco.avg_pool, window_shape=(3, 3), strides=2),
+    "batch_norm": lambda x: jco.batch_norm(x, activation="relu")[0],
+    "batch_norm_inference": lambda x: call("batch_norm_inference")(x[..., :16]),
+    "group_norm": partial(jco.group_norm, num_groups=2, activation="silu"),
+    "ctc_loss": lambda x: ctc(x[:, :8]),
+    "multi_head_attention": lambda x: call("multi_head_attention")(x.reshape(8, 512, 64, 128)),
+}
+
+
 @pytest.mark.parametrize("op", AUTO)
 def test_what_auto_takes(op, dtype):
-    x, listed = jax.ShapeDtypeStruct(SHAPE, dtype), AUTO[op][dtype.itemsize // 4]
-    (decision,) = jco.explain(call(op), x)
-    text = lower_for_cuda(lambda x: call(op)(x), x)
-    first = next(iter(targets(text)), "xla").split("_")[0]
-    assert decision.implementation == first == listed
+    f, listed = WINNING.get(op, call(op)), AUTO[op][dtype.itemsize // 4]
+
+    def step(x):
+        return jax.value_and_grad(lambda x: jax.tree.leaves(f(x))[0].astype("f").sum())(x)
+
+    x = jax.ShapeDtypeStruct(LARGE, dtype)
+    assert jco.explain(step, x)[0].implementation == listed
+    text = lower_for_cuda(step, x)
+    assert listed in ({target.split("_")[0] for target in targets(text)} or {"xla"})
     if listed == "native":
-        passes = ["forward_sums", "forward"] if op == "batch_norm" else ["forward"]
-        assert [each["entry"] for each in launches(text)] == [
-            f"{KERNELS[op][0]}_{p}" for p in passes
-        ]
+        assert all(each["entry"].startswith(KERNELS[op][0]) for each in launches(text))
 
 
 @pytest.mark.parametrize("op", CUDNN)

@@ -198,7 +198,8 @@ def test_the_rest_stays_exactly_as_it_was(f):
     assert lower_for_cuda(jco.accelerate(f), X, W) == lower_for_cuda(f, X, W)
 
 
-def test_a_plain_depthwise_step_in_two_dimensions_stays():
+@pytest.mark.cpu
+def test_a_plain_depthwise_step_in_two_dimensions_is_replaced_on_request():
     x, w = X.reshape(4, 3, 2, 8), W[:, :2, None]
     f = partial(
         lax.conv_general_dilated,
@@ -209,7 +210,6 @@ def test_a_plain_depthwise_step_in_two_dimensions_stays():
         precision="highest",
     )
     step = partial(value_and_pullback, f, (x, w), x)
-    assert replaced(step) == []
     with jco.options(implementation="cudnn"):
         assert replaced(step) == ["conv"] * 3
         assert_close(jax.jit(jco.accelerate(step))(), step())

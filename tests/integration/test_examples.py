@@ -25,12 +25,13 @@ from support.harness import (
 )
 
 ON_CPU = dict(JAX_PLATFORMS="cpu")
+TOO_SMALL_FOR_A_KERNEL = ("data_parallel", "resnet")
 
 
 def run_example(name, directory, *arguments, **environment):
     printed = run_script(f"examples.{name}", arguments, directory, **environment)
     on_gpu = jax.default_backend() == "gpu" and not environment
-    assert ("custom calls" in printed) == on_gpu
+    assert ("custom calls" in printed) == (on_gpu and name not in TOO_SMALL_FOR_A_KERNEL)
     return printed
 
 
@@ -92,9 +93,10 @@ def test_data_parallel_compiles_for_four_devices_without_gathering(tmp_path):
     code = f"""
         import os, re, sys, jax
         sys.path += [{str(ROOT)!r}, {str(ROOT / "tests")!r}]
-        from support import emulator
+        from support import emulator, rules
         from examples.data_parallel import create, train_step
 
+        rules.lift()
         if os.environ.get("JAX_PLATFORMS") == "cpu":
             jax.config.update("jax_num_cpu_devices", 4)
             emulator.install()

@@ -63,7 +63,7 @@ CASES = [
     case("ConvTranspose", SIGNALS, 8, 4, 3, on_ops=False),
     case("BatchNorm", IMAGES, 8, momentum=0.5),
     case("BatchNorm", IMAGES, 8, use_scale=False, use_bias=False, **BFLOAT16),
-    case("BatchNorm", IMAGES, 8, call=dict(use_running_average=True)),
+    case("BatchNorm", IMAGES, 8, call=dict(use_running_average=True), on_ops=False),
     case("BatchNorm", IMAGES, 5, axis=1, epsilon=0.5, on_ops=False),
     case("BatchNorm", SIGNALS, 8, call=dict(mask=MASK), on_ops=False),
     case("LayerNorm", SIGNALS, 8, epsilon=0.5),
@@ -138,7 +138,7 @@ def test_constructors_are_flaxs(name):
         case("Conv", SIGNALS, 8, 8, 3, padding="REFLECT", on_ops=False),
         case("BatchNorm", SIGNALS, 8),
         case("BatchNorm", SIGNALS, 8, **BFLOAT16),
-        case("BatchNorm", SIGNALS, 8, use_running_average=True),
+        case("BatchNorm", SIGNALS, 8, use_running_average=True, on_ops=False),
         case("BatchNorm", SIGNALS, 8, call=dict(mask=MASK), on_ops=False),
         case("GroupNorm", SIGNALS, 8, 2),
         case("GroupNorm", SIGNALS, 8, 2, call=dict(mask=MASK), on_ops=False),
@@ -193,7 +193,7 @@ def test_checkpoints_and_modes(writer, reader, tmp_path):
         assert_same_trees(nnx.state(restored), nnx.state(saved))
         ours = restored if reader is jco.nnx else saved
         calls = targets(lower_for_cuda(lambda model: model(x), ours))
-        assert len(calls) == dict(eval=6, train=7)[mode]
+        assert len(calls) == dict(eval=5, train=7)[mode]
 
 
 @pytest.mark.parametrize(
@@ -274,13 +274,14 @@ def test_batch_norm_across_a_named_axis():
     assert_same_trees(apply(jco.nnx), apply(nnx))
 
 
-@pytest.mark.parametrize(("axis", "calls"), [(1, 0), (2, 1)])
-def test_band_bias(axis, calls):
+@pytest.mark.parametrize("axis", [1, 2])
+def test_band_bias(axis):
     layer = build(jco.nnx, "BandBias", SIGNALS[axis], axis=axis, activation="relu", **BFLOAT16)
     x, bias = normal(SIGNALS), layer.bias[...]
     assert (layer(x).dtype, bias.dtype) == (jnp.bfloat16, jnp.float32)
     assert_close(layer(x), np.maximum(x + (bias[:, None] if axis == 1 else bias), 0))
-    assert len(targets(lower_for_cuda(lambda layer: layer(x), layer))) == calls
+    with jco.options(implementation="cudnn"):
+        assert len(targets(lower_for_cuda(lambda layer: layer(x), layer))) == 1
 
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])

@@ -13,6 +13,7 @@ from support.harness import ROOT, run_script
 
 import jax_cudnn_ops as jco
 
+pytestmark = pytest.mark.real_rules
 NAMESPACE = {"jax": jax, "jnp": jnp, "np": np, "jco": jco, "nnx": nnx}
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)

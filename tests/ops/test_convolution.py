@@ -279,15 +279,6 @@ def test_timed_plans(op, x, kernel, options, dtype, cudnn):
     assert library.module().plans_built() <= built + ("activation" in options)
 
 
-def test_auto_leaves_plain_depthwise_images_to_xla():
-    def taken(window, groups=8, **options):
-        x, kernel = np.ones((2, *[6] * len(window), 8)), np.ones((*window, 8 // groups, 8))
-        return jco.explain(partial(jco.conv, groups=groups, **options), x, kernel)[0].implementation
-
-    assert taken((3, 3)) == taken((3, 3, 3)) == "xla"
-    assert {taken((3,)), taken((3, 3), 4), taken((3, 3), strides=2)} == {"cudnn"}
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", ["clipped_relu", "elu", "gelu", "softplus", "complement"])
 def test_fused_activations(activation, cudnn):
@@ -309,3 +300,8 @@ def test_deterministic_gradients_repeat_across_processes(tmp_path):
         print([hashlib.sha256(np.asarray(y)).hexdigest() for y in results])
     """
     assert run_python(code, tmp_path) == run_python(code, tmp_path)
+
+
+def test_a_bias_and_a_residual_are_rounded_once():
+    x, one = np.full((1, 1, 1), 60_000, "e"), np.ones((1, 1, 1), "e")
+    assert jco.conv(x, one, np.full(1, 10_000, "e"), residual=-x, implementation="xla") == 10_000

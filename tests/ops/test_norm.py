@@ -30,8 +30,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import BatchAxes, Context, Options
 from jax_cudnn_ops.ops.common.activations import KINDS as ACTIVATIONS
 from jax_cudnn_ops.ops.norm import cudnn as cudnn_norms
-from jax_cudnn_ops.ops.norm import native_batch, reference
-from jax_cudnn_ops.runtime import library
+from jax_cudnn_ops.ops.norm import moments, native_batch, reference
 
 CENTRED = {
     "batch": (lambda x, *rest: jco.batch_norm(x, *rest, epsilon=1e-6)[0], (0, 1)),
@@ -65,7 +64,7 @@ def test_the_variance_is_stable(kind, implementation):
 )
 def test_constant_data_gives_zero(kind, dtype, implementation, shape, emulated):
     f, _ = CENTRED[kind]
-    for value in (1000.1, 1004.7, -999.3):
+    for value in (1000.1, 1004.7, -999.3, *[3e18] * (implementation == "xla")):
         assert np.abs(wide(jax.jit(f)(np.full(shape, value, dtype)))).max() < 1e-6
 
 
@@ -75,14 +74,31 @@ def test_the_mean_of_a_large_constant_group_does_not_drift(dtype, native):
     assert not wide(jco.group_norm(x, 1)).any()
 
 
-@pytest.mark.gpu
-def test_constant_channels_on_cudnn_after_a_refusal(monkeypatch):
-    ask, x = library.refusal, np.broadcast_to(1000 + normal(64), (32, 196, 64))
-    monkeypatch.setattr(library, "refusal", lambda p: "no" if "forward_sums" in p else ask(p))
-    assert jco.explain(jco.batch_norm, x)[0].implementation == "cudnn"
-    y, mean, _ = jco.batch_norm(x)
-    np.testing.assert_array_equal(y, 0)
-    np.testing.assert_array_equal(mean, x[0, 0])
+@pytest.mark.parametrize("size", [1, 5, 96, 1001])
+def test_the_moments_that_a_gpu_takes_of_rows(size):
+    """Constant, barely varying, led by an outlier, and plain."""
+    noise = normal((4, size))
+    x = np.stack([0 * noise[0] + 1e30, 1000 + 4 * noise[1], noise[2], noise[3]]).astype("bfloat16")
+    x[2, 0] = 1e4
+    shift, offset, variance = (wide(a)[:, 0] for a in jax.jit(moments.in_one_pass)(x.astype("f")))
+    np.testing.assert_allclose(variance, wide(x).var(1), 2e-5)
+    assert (abs(shift + offset - wide(x).mean(1)) <= 1e-4 * wide(x).std(1)).all()
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(96, "bfloat16"), (1001, "float32"), (70_000, "float32")]
+)
+def test_the_reference_of_a_layer_norm_on_this_platform(size, dtype):
+    """A GPU takes other formulas than a CPU."""
+    x, dy = (100 + normal((3, size))).astype(dtype), normal((3, size), seed=1).astype(dtype)
+    f = partial(value_and_pullback, partial(jco.layer_norm, implementation="xla"))
+    z, g, deviation = oracles.standardise(wide(x), (1,)), wide(dy), wide(x).std(1, keepdims=True)
+    dx = (g - g.mean(1, keepdims=True) - z * (g * z).mean(1, keepdims=True)) / deviation
+    assert_close(jax.jit(f)([x], dy), [z, [dx]], 4 * TOLERANCES[dtype])
+    rows = jax.P("data")
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
+    sharded = jax.shard_map(jax.vmap(f), mesh=mesh, in_specs=rows, out_specs=rows)
+    assert "stablehlo.reduce" in lower_for_cuda(sharded, [x], dy)
 
 
 @skip_auto

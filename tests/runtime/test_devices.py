@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.harness import launches, lower_for_cuda, normal, programs, run_python, targets
+from support.harness import attend, launches, lower_for_cuda, normal, programs, run_python, targets
 from support.rows import BY_NAME
 
 import jax_cudnn_ops as jco
@@ -78,7 +78,7 @@ def test_without_cudnn_auto_warns_once(attach, monkeypatch):
     monkeypatch.setattr(library.module(), "refusal", refusal)
 
     def f(x):
-        return jco.band_mean(jco.layer_norm(jco.max_pool(x, (2,))))
+        return attend(jco.max_pool(x, (2,)))
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -98,14 +98,13 @@ def test_our_kernels_run_beside_an_old_cudnn(tmp_path):
         import ctypes, warnings
         ctypes.CDLL({str(path)!r})  # The library finds the first that was loaded.
         import jax, numpy as np, jax_cudnn_ops as jco
-        f = jax.jit(lambda x: jco.band_mean(jco.max_pool(x, (2,), 2)))
         x = np.arange(32, dtype="f").reshape(1, 4, 8)
         with warnings.catch_warnings(record=True) as caught:
-            print(f(x)[0, 0], *(entry.implementation for entry in jco.explain(f, x)))
+            print(jco.band_mean(jco.max_pool(x, (2,), 2, implementation="native"))[0, 0])
         print(sum("cuDNN 9.8 is too old" in str(warning.message) for warning in caught))
     """
     printed = run_python(code, tmp_path, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
-    assert printed.splitlines() == ["16.0 native xla", "1"]
+    assert printed.splitlines() == ["16.0", "1"]
 
 
 @pytest.mark.cpu
@@ -168,7 +167,8 @@ def test_a_plan_that_is_built_again_is_not_timed_again(tmp_path):
         import gc, jax, numpy as np, jax_cudnn_ops as jco
         from jax_cudnn_ops import _xla_ffi
         for _ in range(2):
-            jco.conv(np.ones((8, 512, 16), "e"), np.ones((1, 16, 16), "e")).block_until_ready()
+            x, kernel = np.ones((8, 512, 16), "e"), np.ones((1, 16, 16), "e")
+            jco.conv(x, kernel, implementation="cudnn").block_until_ready()
             jax.clear_caches()
             gc.collect()
         print(_xla_ffi.plans_built(), _xla_ffi.plans_timed())
@@ -178,7 +178,7 @@ def test_a_plan_that_is_built_again_is_not_timed_again(tmp_path):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("how", ["one device", "jit", "shard_map"])
-def test_every_gpu_of_a_sharded_program_plans_while_it_is_lowered(how, attach, monkeypatch):
+def test_every_gpu_of_a_sharded_program_plans_while_it_is_lowered(how, attach, monkeypatch, cudnn):
     asked = []
     attach(peers=(1, 2, 3))
     monkeypatch.setattr(library.module(), "refusal", lambda *question: asked.append(question))

@@ -14,10 +14,13 @@ def test_the_attribute_is_the_same_in_every_process(tmp_path):
     code = """
         import json, jax, jax_cudnn_ops as jco
         x = jax.ShapeDtypeStruct((2, 3, 8), "float32")
-        traced = jax.jit(jco.band_mean).trace(x)
+        traced = jax.jit(lambda x: jco.band_mean(x, implementation="cudnn")).trace(x)
         print(json.dumps(traced.lower(lowering_platforms=("cuda",)).as_text()))
     """
-    here = lower_for_cuda(jco.band_mean, jax.ShapeDtypeStruct((2, 3, 8), "float32"))
+    here = lower_for_cuda(
+        lambda x: jco.band_mean(x, implementation="cudnn"),
+        jax.ShapeDtypeStruct((2, 3, 8), "float32"),
+    )
     assert "program" in here
     assert json.loads(run_python(code, tmp_path)) == here
 
@@ -59,7 +62,7 @@ def test_without_the_module_the_reference_runs(tmp_path):
         from jax_cudnn_ops.runtime import device
         device.attached = lambda: device.Device(ordinal=0)
         with warnings.catch_warnings(record=True) as caught:
-            traced = jax.jit(jco.item_mean).trace(np.ones((1, 2, 8)))
+            traced = jax.jit(jco.dot_product_attention).trace(*np.ones((3, 2048, 2, 8), "e"))
             print("custom_call" in traced.lower(lowering_platforms=("cuda",)).as_text())
         print(*(warning.message for warning in caught))
     """

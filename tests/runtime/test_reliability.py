@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.harness import run_python, run_script
+from support.harness import ROOT, run_python, run_script
 
 pytestmark = [pytest.mark.gpu, pytest.mark.long]
 
@@ -62,8 +62,11 @@ def test_the_call_after_running_out_of_memory_works(tmp_path):
 
 
 def test_two_deterministic_training_runs_end_in_the_same_bits(tmp_path):
-    code = """
-        import hashlib, jax, numpy as np, jax_cudnn_ops as jco
+    code = f"""
+        import hashlib, sys, jax, numpy as np, jax_cudnn_ops as jco
+        sys.path.append({str(ROOT / "tests")!r})
+        from support import rules
+        rules.lift()
         rng = np.random.default_rng(0)
         x, labels = rng.standard_normal((32, 48, 32, 3), "f"), rng.integers(1, 16, (32, 4))
         kernels = [rng.standard_normal(s, "f") / 8 for s in [(5, 5, 3, 32), (3, 3, 32, 32)]]

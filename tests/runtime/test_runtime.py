@@ -202,25 +202,6 @@ def test_persistent_compilation_cache(tmp_path):
 
 
 @pytest.mark.long
-def test_the_fastest_plan_is_remembered(tmp_path):
-    code = """
-        import numpy as np, jax_cudnn_ops as jco
-        print(np.asarray(jco.conv(np.ones((8, 512, 16), "e"), np.ones((1, 16, 16), "e"))).min())
-    """
-
-    def run():
-        assert run_python(code, tmp_path, JAX_COMPILATION_CACHE_DIR=str(tmp_path)) == "16.0\n"
-        (record,) = tmp_path.glob("jax_cudnn_ops/*")
-        return record, record.stat().st_mtime_ns
-
-    record, written = run()
-    assert run() == (record, written)
-    record.write_text("99999\n")
-    run()
-    assert int(record.read_text()) < 99999
-
-
-@pytest.mark.long
 def test_compiles_for_four_gpus_without_gathering(tmp_path):
     code = """
         import jax, jax_cudnn_ops as jco

@@ -24,7 +24,7 @@ def install():
     jax.devices()  # The CPU backend takes FFI types only once it has started.
     library.register("cpu")
     for op in primitive.OPS:
-        mlir.register_lowering(op.primitive, functools.partial(_lower_op, op), "cpu")
+        mlir.register_lowering(op.lowered, functools.partial(_lower_op, op), "cpu")
     mlir.register_lowering(custom_call.custom_call_p, _lower_call, platform="cpu")
 
 

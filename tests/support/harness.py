@@ -133,6 +133,11 @@ def check_against_the_reference(f, inputs, tolerance=None, dtype="float32"):
     assert_close(actual, expected, tolerance)
 
 
+def attend(x):
+    """For `x (batch, positions, 8)`, one call that `"auto"` runs on cuDNN in any program."""
+    return jco.dot_product_attention(*[x[:, :, None].astype("float16")] * 3)[:, :, 0]
+
+
 def replaced(f, *inputs):
     return [entry.op for entry in jco.explain(jco.accelerate(f), *inputs)]
 

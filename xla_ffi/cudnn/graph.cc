@@ -1,19 +1,24 @@
 // cuDNN's graph API: the choice among a graph's candidate plans, and their launch.
-#include <chrono>
+#include <atomic>
 #include <optional>
 
 #include "cudnn/errata.h"
 #include "cudnn/graph_nodes.h"
-#include "cudnn/trial.h"
-#include "cudnn/tuning.h"
+#include "nvrtc/compiler.h"
+#include "plan/disk_cache.h"
+#include "plan/trial.h"
+#include "plan/tuning.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
 namespace jax_cudnn_ops {
 namespace {
 
-// Timing stops after this long, and takes no more plans that need compiling after half of it.
-constexpr std::chrono::milliseconds kTuningTime(900);
+// As in XLA, all candidates that come compiled enter the timing. Each of the others takes a third
+// of a second or more to build, so it enters only from so near the top of the list.
+constexpr size_t kWorthCompiling = 3;
+
+std::atomic<int64_t> loaded = 0;
 
 // Throws if a call has failed, as opposed to cuDNN having no plan.
 fe::error_t UnlessFailed(fe::error_t status) {
@@ -35,48 +40,116 @@ void Expect(fe::error_t status) {
   if (UnlessFailed(status).is_bad()) throw Unsupported(status.get_message());
 }
 
+// One plan of a graph.
 class GraphPlan : public Plan {
  public:
-  explicit GraphPlan(const PlanRequest& request) {
-    const Json& parameters = request.parameters;
-    AllowFields(parameters, {"nodes", "outputs", "masks", "exclude", "avoid", "exact", "tune"});
-    const auto wide = request.tensors.at(0).type.cudnn == CUDNN_DATA_DOUBLE ? fe::DataType_t::DOUBLE
-                                                                            : fe::DataType_t::FLOAT;
-    graph_.set_intermediate_data_type(wide).set_compute_data_type(wide);
-    GraphBuilder::Build(graph_, parameters, request.tensors);
-    ListCandidates(request);
-    // No check_support() first: it would load a CUDA runtime, and with two installed the wrong one.
-    parameters.value("tune", false) ? BuildFastest(request) : BuildFirst();
-    int64_t needed;  // With what cudnn-frontend adds, which the candidates were not sifted by.
-    Expect(graph_.get_workspace_size_plan_at_index(chosen_, needed));
-    request.NeedWorkspace(needed);
+  GraphPlan(std::shared_ptr<fe::graph::Graph> graph, int64_t index)
+      : graph_(std::move(graph)), index_(index) {}
+
+  // Null if this cuDNN does not take the bytes.
+  static std::unique_ptr<GraphPlan> Deserialise(cudnnHandle_t handle, const std::string& bytes) {
+    auto graph = std::make_shared<fe::graph::Graph>();
+    try {
+      Expect(graph->deserialize(handle, std::vector<uint8_t>(bytes.begin(), bytes.end()),
+                                /*enforce_precompiled=*/true, /*run_warmup=*/false));
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+    ++loaded;
+    return std::make_unique<GraphPlan>(std::move(graph), 0);
   }
 
-  void Run(const Launch& launch) const override { Expect(Execute(launch, chosen_)); }
+  // Not every engine's plans can be.
+  std::optional<std::string> Serialise() const {
+    std::vector<uint8_t> bytes;
+    try {
+      Expect(graph_->build_plan_at_index(index_));  // It is built, and this selects it.
+      Expect(graph_->serialize(bytes));
+    } catch (const std::exception&) {
+      return std::nullopt;
+    }
+    return std::string(bytes.begin(), bytes.end());
+  }
+
+  // With what cudnn-frontend adds, which the candidates were not sifted by.
+  size_t WorkspaceBytes() const {
+    int64_t bytes;
+    Expect(graph_->get_workspace_size_plan_at_index(index_, bytes));
+    return bytes;
+  }
+
+  fe::error_t Execute(const Launch& launch) const {
+    std::unordered_map<int64_t, void*> pointers;
+    for (size_t i = 0; i < launch.tensors.size(); ++i) pointers[i + 1] = launch.tensors[i];
+    return graph_->execute_plan_at_index(launch.handle, pointers, launch.workspace, index_);
+  }
+
+  void Run(const Launch& launch) const override { Expect(Execute(launch)); }
 
  private:
-  void ListCandidates(const PlanRequest& request) {
+  std::shared_ptr<fe::graph::Graph> graph_;
+  int64_t index_;
+};
+
+// The plans that cuDNN offers for a request, best first by its own guess.
+class Candidates {
+ public:
+  explicit Candidates(const PlanRequest& request) {
+    const Json& parameters = request.parameters;
+    const auto wide = request.tensors.at(0).type.cudnn == CUDNN_DATA_DOUBLE ? fe::DataType_t::DOUBLE
+                                                                            : fe::DataType_t::FLOAT;
+    graph_->set_intermediate_data_type(wide).set_compute_data_type(wide);
+    GraphBuilder::Build(*graph_, parameters, request.tensors);
     std::vector<fe::NumericalNote_t> notes;
-    for (const Json& note : List(request.parameters.at("exclude"))) {
+    for (const Json& note : List(parameters.at("exclude"))) {
       notes.push_back(ParseEnum<fe::NumericalNote_t>(note));
     }
-    avoided_ = Integers(request.parameters.value("avoid", Json::array()), 0, 9999);
-    for (const Json& node : List(request.parameters.at("nodes"))) {
+    avoided_ = Integers(parameters.value("avoid", Json::array()), 0, 9999);
+    for (const Json& node : List(parameters.at("nodes"))) {
       is_convolution_ |= node.at("op") == "convolution";
     }
-    Expect(graph_.validate());
-    Expect(graph_.build_operation_graph(request.handle));
-    Expect(graph_.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
-    graph_.deselect_numeric_notes(notes);
-    graph_.deselect_workspace_greater_than(request.workspace_bytes);
+    Expect(graph_->validate());
+    Expect(graph_->build_operation_graph(request.handle));
+    // No check_support(): it would load a CUDA runtime, and with two installed the wrong one.
+    Expect(graph_->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
+    graph_->deselect_numeric_notes(notes);
+    graph_->deselect_workspace_greater_than(request.workspace_bytes);
   }
 
+  GraphPlan At(int64_t index) const { return {graph_, index}; }
+
+  int64_t BuildFirst() {
+    std::string reason = "there is no engine";
+    for (int64_t index = 0; index < graph_->get_execution_plan_count(); ++index) {
+      fe::error_t status = Build(index);
+      if (status.is_good()) return index;
+      if (index == 0) reason = status.get_message();
+    }
+    throw Unsupported(reason);
+  }
+
+  // There is none if they could not be timed.
+  std::optional<int64_t> BuildFastest(const Tuning& tuning) {
+    const int64_t count = graph_->get_execution_plan_count(),
+                  known = tuning.Remembered().value_or(-1);
+    if (0 <= known && known < count && Build(known).is_good()) return known;
+    std::vector<int64_t> built;
+    for (int64_t index = BuildFirst(); index < count; ++index) {
+      if (built.size() >= kWorthCompiling && NeedsCompiling(index)) continue;
+      if (Build(index).is_good()) built.push_back(index);
+    }
+    return tuning.Race(built, [&](int64_t index, const Launch& launch) {
+      return At(index).Execute(launch).is_good();
+    });
+  }
+
+ private:
   // Not by `deselect_engines`, which would take "eng5" to mean "eng58" too.
   bool IsBlocked(int64_t index) const {
     if (!is_convolution_) return false;
     int64_t engine;
     std::unordered_map<fe::KnobType_t, int64_t> knobs;
-    Expect(graph_.get_engine_and_knobs_at_index(index, engine, knobs));
+    Expect(graph_->get_engine_and_knobs_at_index(index, engine, knobs));
     const size_t version = JCO_CUDNN_SYMBOL(cudnnGetVersion)();
     return std::count(avoided_.begin(), avoided_.end(), engine) ||
            IsFaultyConvolutionEngine(engine, ComputeCapability(), version);
@@ -84,82 +157,54 @@ class GraphPlan : public Plan {
 
   fe::error_t Build(int64_t index) {
     if (IsBlocked(index)) return {fe::error_code_t::GRAPH_NOT_SUPPORTED, "the engine is faulty"};
-    return UnlessFailed(graph_.build_plan_at_index(index));
-  }
-
-  void BuildFirst() {
-    std::string reason = "there is no engine";
-    for (chosen_ = 0; chosen_ < graph_.get_execution_plan_count(); ++chosen_) {
-      fe::error_t status = Build(chosen_);
-      if (status.is_good()) return;
-      if (chosen_ == 0) reason = status.get_message();
-    }
-    throw Unsupported(reason);
-  }
-
-  void BuildFastest(const PlanRequest& request) {
-    const TuningRecord record(request);
-    chosen_ = record.Read().value_or(-1);
-    const bool is_known = 0 <= chosen_ && chosen_ < graph_.get_execution_plan_count();
-    if (is_known && Build(chosen_).is_good()) return;
-    BuildFirst();
-    if (Tune(request)) record.Write(chosen_);
-  }
-
-  bool Tune(const PlanRequest& request) {
-    std::optional<Trial> trial;
-    try {
-      trial.emplace(request);
-    } catch (const Unsupported&) {
-      return false;  // With no memory to time them in, the heuristic's choice stands.
-    }
-    trial->Fill(0x3c3c3c3c);  // A modest number in every float type.
-    const auto start = std::chrono::steady_clock::now();
-    float best = INFINITY;
-    for (int64_t index = chosen_; index < graph_.get_execution_plan_count(); ++index) {
-      const auto spent = std::chrono::steady_clock::now() - start;
-      if (spent > kTuningTime) break;
-      if (spent > kTuningTime / 2 && NeedsCompiling(index)) continue;
-      // The first launch loads the kernel.
-      if (Build(index).is_bad() || Execute(trial->launch(), index).is_bad()) {
-        continue;
-      }
-      const auto enqueue = [&] { Expect(Execute(trial->launch(), index)); };
-      if (trial->Milliseconds(1, enqueue) > 2 * best) continue;
-      if (const float time = trial->Milliseconds(5, enqueue); time < best) {
-        best = time;
-        chosen_ = index;
-      }
-    }
-    return true;
+    return UnlessFailed(graph_->build_plan_at_index(index));
   }
 
   bool NeedsCompiling(int64_t index) const {
     std::vector<fe::BehaviorNote_t> notes;
-    Expect(graph_.get_behavior_notes_for_plan_at_index(index, notes));
+    Expect(graph_->get_behavior_notes_for_plan_at_index(index, notes));
     return std::count(notes.begin(), notes.end(), fe::BehaviorNote_t::RUNTIME_COMPILATION);
   }
 
-  fe::error_t Execute(const Launch& launch, int64_t index) const {
-    std::unordered_map<int64_t, void*> pointers;
-    for (size_t i = 0; i < launch.tensors.size(); ++i) pointers[i + 1] = launch.tensors[i];
-    return graph_.execute_plan_at_index(launch.handle, pointers, launch.workspace, index);
-  }
-
-  fe::graph::Graph graph_;
+  const std::shared_ptr<fe::graph::Graph> graph_ = std::make_shared<fe::graph::Graph>();
   std::vector<int64_t> avoided_;
   bool is_convolution_ = false;
-  int64_t chosen_;
 };
+
+std::unique_ptr<GraphPlan> LoadOrBuild(const PlanRequest& request) {
+  const std::string problem = ProblemKey(
+      request, {JCO_CUDNN_SYMBOL(cudnnGetVersion)(), JCO_CUDNN_SYMBOL(cudnnGetCudartVersion)(),
+                NvrtcVersion(), CUDNN_FRONTEND_VERSION, JCO_GRAPH_SOURCES_DIGEST});
+  const std::string key = "plan " + problem;
+  if (const auto bytes = disk_cache::Read(key)) {
+    if (auto plan = GraphPlan::Deserialise(request.handle, *bytes)) return plan;
+  }
+  Candidates candidates(request);
+  const std::optional<int64_t> chosen = request.parameters.value("tune", false)
+                                            ? candidates.BuildFastest(Tuning(request, problem))
+                                            : candidates.BuildFirst();
+  // A plan that should have been timed is not kept, so that a later process tries again.
+  auto plan =
+      std::make_unique<GraphPlan>(candidates.At(chosen ? *chosen : candidates.BuildFirst()));
+  if (chosen && disk_cache::IsEnabled()) {
+    if (const auto bytes = plan->Serialise()) disk_cache::Write(key, *bytes);
+  }
+  return plan;
+}
 
 }  // namespace
 
 std::unique_ptr<Plan> PlanGraph(const PlanRequest& request) {
+  AllowFields(request.parameters,
+              {"nodes", "outputs", "masks", "exclude", "avoid", "exact", "tune"});
   [[maybe_unused]] static void* const library = fe::cudnn_dlhandle = CudnnLibrary();
   NvrtcLibrary();  // cuDNN compiles most plans with it.
-  auto plan = std::make_unique<GraphPlan>(request);
+  auto plan = LoadOrBuild(request);
+  request.NeedWorkspace(plan->WorkspaceBytes());
   if (request.parameters.value("exact", false)) RequireExactProducts(*plan, request);
   return plan;
 }
+
+int64_t PlansLoaded() { return loaded; }
 
 }  // namespace jax_cudnn_ops

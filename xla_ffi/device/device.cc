@@ -14,6 +14,13 @@ CUcontext PrimaryContext(int ordinal) {
   return context;
 }
 
+Stream MakeStream(CUcontext context) {
+  const ContextScope scope(context);
+  CUstream stream;
+  JCO_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return Stream(stream);
+}
+
 }  // namespace
 
 int ComputeCapability() {
@@ -32,35 +39,49 @@ ContextScope::~ContextScope() {
   Warn(JCO_DRIVER_SYMBOL(cuCtxPopCurrent)(&popped), "cuCtxPopCurrent");
 }
 
-Handle::Lease Handle::Acquire() {
-  std::unique_lock lock(mutex_);
-  if (!handle_) Create();
-  return Lease(std::move(lock), handle_.get());
+Handle::Lease Handle::Acquire() { return Lend(std::unique_lock(mutex_)); }
+
+std::optional<Handle::Lease> Handle::TryAcquire() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return std::nullopt;
+  return Lend(std::move(lock));
 }
 
-void Handle::Create() {
-  const ContextScope scope(context_);
-  if (ComputeCapability() < 75) {
-    throw Unavailable("cuDNN 9.19 and later need a GPU of compute capability 7.5 or more.");
+Handle::Lease Handle::Lend(std::unique_lock<std::mutex> lock) {
+  if (!handle_) {
+    const ContextScope scope(context_);
+    if (ComputeCapability() < 75) {
+      throw Unavailable("cuDNN 9.19 and later need a GPU of compute capability 7.5 or more.");
+    }
+    stream_ = MakeStream(context_);
+    cudnnHandle_t handle;
+    JCO_CUDNN(cudnnCreate, &handle);
+    handle_.reset(handle);
   }
-  CUstream stream;
-  JCO_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  stream_.reset(stream);
-  cudnnHandle_t handle;
-  JCO_CUDNN(cudnnCreate, &handle);
-  handle_.reset(handle);
+  return Lease(std::move(lock), handle_.get());
 }
 
 void Handle::Deleter::operator()(cudnnHandle_t handle) const {
   Warn(JCO_CUDNN_SYMBOL(cudnnDestroy)(handle), "cudnnDestroy");
 }
 
-void Handle::Deleter::operator()(CUstream stream) const {
+void StreamDeleter::operator()(CUstream stream) const {
   Warn(JCO_DRIVER_SYMBOL(cuStreamDestroy)(stream), "cuStreamDestroy");
 }
 
 Device::Device(int ordinal)
-    : ordinal(ordinal), context(PrimaryContext(ordinal)), planning(context), launching(context) {}
+    : ordinal(ordinal),
+      context(PrimaryContext(ordinal)),
+      launching(context),
+      trial_stream(MakeStream(context)) {}
+
+Handle::Lease Device::LeaseForPlanning() {
+  const std::lock_guard lock(planning_mutex_);
+  for (Handle& handle : planning_) {
+    if (std::optional<Handle::Lease> lease = handle.TryAcquire()) return std::move(*lease);
+  }
+  return planning_.emplace_back(context).Acquire();
+}
 
 Device& Device::Get(int ordinal) {
   // Never destroyed: at exit, CUDA may have shut down first.

@@ -1,7 +1,9 @@
 // The cuDNN handles of each GPU.
 #pragma once
 
+#include <list>
 #include <mutex>
+#include <optional>
 
 #include "device/libraries.h"
 
@@ -18,6 +20,11 @@ class ContextScope {
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
 };
+
+struct StreamDeleter {
+  void operator()(CUstream stream) const;
+};
+using Stream = std::unique_ptr<CUstream_st, StreamDeleter>;
 
 // A cuDNN handle that one thread at a time may use.
 class Handle {
@@ -39,20 +46,21 @@ class Handle {
   // The first call creates the handle, which CUDA forbids during stream capture. Until then, cuDNN
   // need not be installed.
   Lease Acquire();
+  // The same, unless another thread has it.
+  std::optional<Lease> TryAcquire();
   // A stream that only the holder of the lease uses.
   CUstream own_stream() const { return stream_.get(); }
 
  private:
   struct Deleter {
     void operator()(cudnnHandle_t handle) const;
-    void operator()(CUstream stream) const;
   };
 
-  void Create();
+  Lease Lend(std::unique_lock<std::mutex> lock);
 
   const CUcontext context_;
   std::mutex mutex_;
-  std::unique_ptr<CUstream_st, Deleter> stream_;
+  Stream stream_;
   std::unique_ptr<cudnnContext, Deleter> handle_;
 };
 
@@ -60,14 +68,20 @@ class Device {
  public:
   static Device& Get(int ordinal);
 
+  // A handle with which to build a plan. That can take a second, so no thread waits for another.
+  Handle::Lease LeaseForPlanning();
+
   const int ordinal;
   const CUcontext context;
-  // Two handles, so that a second spent building a plan does not hold up other threads' launches.
-  Handle planning;
   Handle launching;
+  std::mutex trial_mutex;
+  const Stream trial_stream;
 
  private:
   explicit Device(int ordinal);
+
+  std::mutex planning_mutex_;
+  std::list<Handle> planning_;  // Plans may point to the handle that built them, so all stay.
 };
 
 }  // namespace jax_cudnn_ops

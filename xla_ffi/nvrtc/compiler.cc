@@ -1,12 +1,15 @@
 #include "nvrtc/compiler.h"
 
 #include <atomic>
-#include <map>
 
 #include "device/device.h"
+#include "plan/disk_cache.h"
+#include "plan/weak_cache.h"
 
 namespace jax_cudnn_ops {
 namespace {
+
+constexpr char kOption[] = "--device-as-default-execution-space";
 
 std::atomic<int64_t> compiled = 0;
 
@@ -16,17 +19,17 @@ struct SourceDeleter {
   }
 };
 
-std::string Compile(const std::string& name, const std::string& source, int capability) {
+std::string Compile(const std::string& name, const std::string& source, const std::string& target) {
   nvrtcProgram program;
   JCO_NVRTC(nvrtcCreateProgram, &program, source.c_str(), name.c_str(), 0, nullptr, nullptr);
   const std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, SourceDeleter> owner(program);
-  const std::string target = "--gpu-architecture=sm_" + std::to_string(capability);
-  const char* const options[] = {target.c_str(), "--device-as-default-execution-space"};
+  const std::string architecture = "--gpu-architecture=" + target;
+  const char* const options[] = {architecture.c_str(), kOption};
   const nvrtcResult status =
       JCO_NVRTC_SYMBOL(nvrtcCompileProgram)(program, std::size(options), options);
   size_t size;
   if (status == NVRTC_ERROR_INVALID_OPTION) {
-    throw Unavailable("this NVRTC does not compile for sm_" + std::to_string(capability) +
+    throw Unavailable("this NVRTC does not compile for " + target +
                       ". Install the CUDA version of JAX that suits the GPU.");
   }
   if (status != NVRTC_SUCCESS) {
@@ -45,34 +48,26 @@ std::string Compile(const std::string& name, const std::string& source, int capa
   return cubin;
 }
 
-struct Entry {
-  std::mutex mutex;
-  std::string cubin;
-};
-
-std::shared_ptr<Entry> FindEntry(int capability, const std::string& source) {
-  // Never destroyed: XLA's threads may outlive static objects.
-  static auto& mutex = *new std::mutex;
-  static auto& entries = *new std::map<std::pair<int, std::string>, std::weak_ptr<Entry>>;
-  const std::lock_guard lock(mutex);
-  for (auto entry = entries.begin(); entry != entries.end();) {
-    entry = entry->second.expired() ? entries.erase(entry) : std::next(entry);
-  }
-  std::weak_ptr<Entry>& known = entries[{capability, source}];
-  std::shared_ptr<Entry> entry = known.lock();
-  if (!entry) known = entry = std::make_shared<Entry>();
-  return entry;
-}
-
 }  // namespace
+
+int NvrtcVersion() {
+  int major, minor;
+  JCO_NVRTC(nvrtcVersion, &major, &minor);
+  return 1000 * major + 10 * minor;
+}
 
 std::shared_ptr<const std::string> CompileKernel(const std::string& name,
                                                  const std::string& source) {
-  const int capability = ComputeCapability();
-  const std::shared_ptr<Entry> entry = FindEntry(capability, source);
-  const std::lock_guard lock(entry->mutex);
-  if (entry->cubin.empty()) entry->cubin = Compile(name, source, capability);
-  return {entry, &entry->cubin};
+  // Never destroyed: XLA's threads may outlive static objects.
+  static auto& cubins = *new WeakCache<std::string, std::string>;
+  const std::string target = "sm_" + std::to_string(ComputeCapability());
+  const std::string key =
+      "cubin " + std::to_string(NvrtcVersion()) + " " + target + " " + kOption + "\n" + source;
+  return cubins.Get(key, [&] {
+    std::optional<std::string> cubin = disk_cache::Read(key);
+    if (!cubin) disk_cache::Write(key, cubin.emplace(Compile(name, source, target)));
+    return std::make_shared<const std::string>(std::move(*cubin));
+  });
 }
 
 int64_t KernelsCompiled() { return compiled; }

@@ -1,8 +1,9 @@
 // The launch of a CUDA kernel of our own.
 #include <algorithm>
+#include <future>
 
 #include "nvrtc/compiler.h"
-#include "plan/plan.h"
+#include "plan/tuning.h"
 
 namespace jax_cudnn_ops {
 namespace {
@@ -23,19 +24,19 @@ struct Argument {
 // groups.
 class KernelPlan : public Plan {
  public:
-  explicit KernelPlan(const PlanRequest& request)
-      : blocks_(Integer(request.parameters.at("blocks"), 1, (int64_t{1} << 31) - 1)),
+  KernelPlan(const PlanRequest& request, int64_t tiling, int64_t blocks)
+      : blocks_(blocks),
         threads_(Integer(request.parameters.at("threads"), 1, 1024)),
         cluster_(Integer(request.parameters.at("cluster"), 1, 16)) {
-    AllowFields(request.parameters, {"name", "entry", "source", "blocks", "threads", "cluster"});
     Require(blocks_ % cluster_ == 0, "the blocks make whole clusters");
     for (const View& tensor : request.tensors) element_bytes_.push_back(tensor.type.bytes);
     if (cluster_ > 1 && ComputeCapability() < 90) {
       throw Unsupported("the kernel's clusters of blocks need compute capability 9.0");
     }
     CUmodule module;
+    const std::string choice = tiling ? "#define TILING " + std::to_string(tiling) + "\n" : "";
     binary_ = CompileKernel(request.parameters.at("name").get<std::string>(),
-                            request.parameters.at("source").get<std::string>());
+                            choice + request.parameters.at("source").get<std::string>());
     JCO_DRIVER(cuModuleLoadData, &module, binary_->data());
     module_.reset(module);
     const std::string entry = request.parameters.value("entry", "kernel");
@@ -96,10 +97,55 @@ class KernelPlan : public Plan {
   CUfunction function_;
 };
 
+// One for each tiling, compiled side by side. Those that the GPU refuses are null, but the first
+// must be accepted, so that a refusal never depends on a timing.
+std::vector<std::unique_ptr<Plan>> PlanAll(const PlanRequest& request,
+                                           const std::vector<int64_t>& blocks) {
+  const auto plan = [&](size_t tiling) -> std::unique_ptr<Plan> {
+    const ContextScope scope(request.device.context);
+    try {
+      return std::make_unique<KernelPlan>(request, tiling, blocks[tiling]);
+    } catch (const Unsupported&) {
+      if (tiling == 0) throw;
+      return nullptr;
+    }
+  };
+  std::vector<std::future<std::unique_ptr<Plan>>> jobs;
+  for (size_t i = 0; i < blocks.size(); ++i)
+    jobs.push_back(std::async(std::launch::async, plan, i));
+  std::vector<std::unique_ptr<Plan>> plans;
+  for (auto& job : jobs) plans.push_back(job.get());
+  return plans;
+}
+
+std::unique_ptr<Plan> PlanFastest(const PlanRequest& request, const std::vector<int64_t>& blocks) {
+  const Tuning tuning(request, ProblemKey(request, NvrtcVersion()));
+  if (const uint64_t known = tuning.Remembered().value_or(-1); known < blocks.size()) {
+    return std::make_unique<KernelPlan>(request, known, blocks[known]);
+  }
+  std::vector<std::unique_ptr<Plan>> plans = PlanAll(request, blocks);
+  std::vector<int64_t> candidates;
+  for (size_t i = 0; i < plans.size(); ++i) {
+    if (plans[i]) candidates.push_back(i);
+  }
+  const auto enqueue = [&](int64_t tiling, const Launch& launch) {
+    plans[tiling]->Run(launch);
+    return true;
+  };
+  return std::move(plans[tuning.Race(candidates, enqueue).value_or(0)]);
+}
+
 }  // namespace
 
 std::unique_ptr<Plan> PlanKernel(const PlanRequest& request) {
-  return std::make_unique<KernelPlan>(request);
+  constexpr int64_t kMostBlocks = (int64_t{1} << 31) - 1;
+  const Json& parameters = request.parameters;
+  AllowFields(parameters, {"name", "entry", "source", "blocks", "threads", "cluster", "tilings"});
+  auto blocks = Integers(parameters.value("tilings", Json::array()), 1, kMostBlocks);
+  Require(blocks.size() < 16, "a kernel has few tilings");
+  blocks.insert(blocks.begin(), Integer(parameters.at("blocks"), 1, kMostBlocks));
+  if (blocks.size() > 1) return PlanFastest(request, blocks);
+  return std::make_unique<KernelPlan>(request, 0, blocks[0]);
 }
 
 }  // namespace jax_cudnn_ops

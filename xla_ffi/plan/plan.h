@@ -50,8 +50,8 @@ struct PlanRequest {
   const Json& parameters;
   const Views& tensors;
   size_t workspace_bytes;
-  cudnnHandle_t handle;  // Null, as is the stream, unless the routine `UsesCudnn`.
-  CUstream stream;
+  Device& device;
+  cudnnHandle_t handle;  // Null unless the routine `UsesCudnn`.
 
   // Throws `ShortOfWorkspace` unless the call has this much workspace.
   void NeedWorkspace(size_t bytes) const;
@@ -65,5 +65,8 @@ Planner PlanDivisiveNorm, PlanGrid, PlanLrn, PlanPool, PlanSampler, PlanSoftmax;
 
 Planner* FindPlanner(const Json& routine);
 bool UsesCudnn(const Json& routine);
+
+// Of cuDNN's graphs, from the disk cache.
+int64_t PlansLoaded();
 
 }  // namespace jax_cudnn_ops

@@ -6,6 +6,8 @@
 #include <map>
 #include <tuple>
 
+#include "plan/weak_cache.h"
+
 namespace jax_cudnn_ops {
 namespace {
 
@@ -14,25 +16,10 @@ using SharedPlan = std::shared_ptr<const Plan>;
 std::atomic<int64_t> built = 0, alive = 0;
 std::atomic<bool> keeps_latest = false;
 
-class PlanCache {
+// Holds the plans that were built for a question, until an executable does.
+class WaitingRoom {
  public:
-  using Key = std::tuple<int, size_t, std::string>;
-
-  SharedPlan Find(const Key& key) {
-    const std::lock_guard lock(mutex_);
-    const auto entry = plans_.find(key);
-    return entry == plans_.end() ? nullptr : entry->second.lock();
-  }
-
-  void Insert(const Key& key, const SharedPlan& plan) {
-    const std::lock_guard lock(mutex_);
-    for (auto entry = plans_.begin(); entry != plans_.end();) {
-      entry = entry->second.expired() ? plans_.erase(entry) : std::next(entry);
-    }
-    plans_[key] = plan;
-  }
-
-  void SetWaiting(int device, const SharedPlan& plan, bool is_waiting) {
+  void Set(int device, const SharedPlan& plan, bool is_waiting) {
     const std::lock_guard lock(mutex_);
     std::list<SharedPlan>& waiting = waiting_[device];
     waiting.remove(plan);
@@ -44,7 +31,6 @@ class PlanCache {
   static constexpr size_t kMostWaiting = 512;  // What is lowered may never run.
 
   std::mutex mutex_;
-  std::map<Key, std::weak_ptr<const Plan>> plans_;
   std::map<int, std::list<SharedPlan>> waiting_;
 };
 
@@ -63,12 +49,14 @@ struct PlanDeleter {
   CUcontext context;
 };
 
-SharedPlan Build(Device& device, cudnnHandle_t handle, const Json& description,
-                 size_t workspace_bytes) {
+SharedPlan Build(Device& device, const Json& description, size_t workspace_bytes) {
+  const Json& routine = description.at("routine");
+  std::optional<Handle::Lease> handle;
+  if (UsesCudnn(routine)) handle = device.LeaseForPlanning();
   const ContextScope scope(device.context);
-  std::unique_ptr<Plan> plan = FindPlanner(description.at("routine"))(
-      {description.at("parameters"), ParseViews(description.at("tensors")), workspace_bytes, handle,
-       handle ? device.planning.own_stream() : nullptr});
+  std::unique_ptr<Plan> plan =
+      FindPlanner(routine)({description.at("parameters"), ParseViews(description.at("tensors")),
+                            workspace_bytes, device, handle ? handle->get() : nullptr});
   ++built;
   ++alive;
   return {plan.release(), PlanDeleter{device.context}};
@@ -79,17 +67,11 @@ SharedPlan Build(Device& device, cudnnHandle_t handle, const Json& description,
 SharedPlan GetPlan(Device& device, const Json& description, size_t workspace_bytes,
                    Purpose purpose) {
   // Never destroyed: at exit, CUDA may have shut down first.
-  static auto& cache = *new PlanCache;
-  const PlanCache::Key key(device.ordinal, workspace_bytes, description.dump());
-  SharedPlan plan = cache.Find(key);
-  if (!plan && !UsesCudnn(description.at("routine"))) {
-    cache.Insert(key, plan = Build(device, nullptr, description, workspace_bytes));
-  } else if (!plan) {
-    const Handle::Lease handle = device.planning.Acquire();
-    plan = cache.Find(key);  // The thread that we waited for may have built it.
-    if (!plan) cache.Insert(key, plan = Build(device, handle.get(), description, workspace_bytes));
-  }
-  cache.SetWaiting(device.ordinal, plan, purpose == Purpose::kQuestion || keeps_latest);
+  static auto& plans = *new WeakCache<std::tuple<int, size_t, std::string>, Plan>;
+  static auto& room = *new WaitingRoom;
+  const SharedPlan plan = plans.Get({device.ordinal, workspace_bytes, description.dump()},
+                                    [&] { return Build(device, description, workspace_bytes); });
+  room.Set(device.ordinal, plan, purpose == Purpose::kQuestion || keeps_latest);
   return plan;
 }
 

@@ -19,7 +19,7 @@ from jax_cudnn_ops.ops.attention.reference import Hooks, Operands, SlidingWindow
 from jax_cudnn_ops.ops.common.shapes import with_rank
 
 _OP = "dot_product_attention"
-BACKENDS = (Backend("cudnn", cudnn.attend, cudnn.unsupported, cudnn.unsafe),)
+BACKENDS = (Backend("cudnn", cudnn.attend, cudnn.unsupported, cudnn.slower),)
 _attend = BatchOp("attention", reference.attend, BACKENDS)
 
 

@@ -1,5 +1,6 @@
 """Attention on cuDNN's fused kernels."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from jax_cudnn_ops.core import (
 from jax_cudnn_ops.ops.attention import hiding, reference
 from jax_cudnn_ops.ops.attention.hiding import Residuals
 from jax_cudnn_ops.ops.attention.reference import Hooks, Operands, SlidingWindow, zero_padding
+from jax_cudnn_ops.ops.common import sizes
 from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.runtime import Graph, View, custom_call, device, map_items
 
@@ -49,10 +51,14 @@ def unsupported(query: Any, value: Any, hooks: Hooks, scale: Any) -> str | None:
     return patches.of_products()
 
 
-def unsafe(query: Any, value: Any, hooks: Hooks, scale: Any) -> str | None:
+def slower(query: Any, value: Any, hooks: Hooks, scale: Any) -> str | None:
     if query.dtype == jnp.float16 and not _takes(scale):
         return "cuDNN cannot take this scale, and times the query it could overflow float16"
-    return None
+    keys = value.shape[-3]
+    logits = math.prod(query.shape[:-1]) * keys
+    return sizes.too_few(query.shape[-3] * keys, 11, "logits a head") or sizes.too_few(
+        logits, 22, "logits"
+    )
 
 
 def _takes(scale: float | Array) -> bool:

@@ -87,10 +87,14 @@ def attend(
         sight = Sight.of(operands._replace(bias=bias), window)
         query, key, value, is_spoiled = _without_hidden_nan(query, key, value, sight.seen)
 
-    scores = _scores(query, key, precision, hooks.score_einsum)
-    if sight is not None and not isinstance(scale, float):  # They could spoil its gradient.
-        scores = jnp.where(sight.attended & sight.allowed, scores, 0)
-    logits = scores * jnp.asarray(scale, wide)
+    if isinstance(scale, float) and abs(scale) <= 1 and query.dtype == wide:
+        # With nothing between the product and the softmax, XLA makes one kernel of the latter.
+        logits = _scores(query * scale, key, precision, hooks.score_einsum)
+    else:
+        scores = _scores(query, key, precision, hooks.score_einsum)
+        if sight is not None and not isinstance(scale, float):  # They could spoil its gradient.
+            scores = jnp.where(sight.attended & sight.allowed, scores, 0)
+        logits = scores * jnp.asarray(scale, wide)
     logits = logits if bias is None else logits + bias
     if sight is None:
         weights = jax.nn.softmax(logits)
@@ -135,6 +139,8 @@ def reach(operands: Operands, window: SlidingWindow) -> Array:
 def _scores(query: Array, key: Array, precision: lax.Precision, einsum: Any = None) -> Array:
     """`query @ key.T` as `(B, N, T, S)`, in at least float32."""
     wide = accumulator(query.dtype)
+    if einsum is None and query.shape[2] == key.shape[2]:
+        einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=wide)
     if einsum is not None:
         return einsum("...qhd,...khd->...hqk", query, _for_each_head(key, query.shape[2])).astype(
             wide
@@ -150,6 +156,8 @@ def _scores(query: Array, key: Array, precision: lax.Precision, einsum: Any = No
 
 def _average(weights: Array, value: Array, precision: lax.Precision, einsum: Any) -> Array:
     batch, heads, *positions = weights.shape
+    if einsum is None and heads == value.shape[2]:
+        einsum = functools.partial(jnp.einsum, precision=precision)
     if einsum is not None:
         return einsum("...hqk,...khd->...qhd", weights, _for_each_head(value, heads))
     weights = weights.reshape(batch, value.shape[2], heads // value.shape[2], *positions)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import FLOAT64, FLOATS, Backend, Context, Shape
+from jax_cudnn_ops.core import FLOAT64, FLOATS, Backend, Context, Need, Shape
 from jax_cudnn_ops.ops.common.shapes import can_align, collapse
 from jax_cudnn_ops.runtime import Graph, Value, View, custom_call, grid, map_groups
 
@@ -72,7 +72,7 @@ def slower(operands: Sequence[Array], dtype: np.dtype) -> str | None:
     return None
 
 
-BACKENDS = (Backend("cudnn", slower=slower),)
+BACKENDS = (Backend("cudnn", slower=slower, needs=Need.EAGER_CALL),)
 """For the ops that are one elementwise formula."""
 
 

@@ -1,6 +1,7 @@
 """Convolution and transposed convolution: the public functions and their arguments."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,16 +10,15 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import Backend, Implementation, arguments, choose, patches
+from jax_cudnn_ops.core import Implementation, arguments, choose
 from jax_cudnn_ops.ops.common import limits
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.common.windows import SAME, Images, Padding, PerAxis, Window, per_axis
-from jax_cudnn_ops.ops.convolution import cudnn, primitives
+from jax_cudnn_ops.ops.convolution import primitives
+from jax_cudnn_ops.ops.convolution.choice import BACKENDS, Case
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.pointwise.activation import activate
-
-BACKENDS = (Backend("cudnn", unsupported=patches.of_products, slower=cudnn.slower),)
 
 _LAYOUT_HINT = "The window comes first, and channels_first=True applies to x alone."
 
@@ -83,8 +83,9 @@ def conv(
     flip_kernel = arguments.flag(op, "flip_kernel", flip_kernel)
     dtype = _result_dtype(x, kernel, bias, residual)
     convolution = Convolution(window, groups, arguments.precision(op, precision))
-    case = per_group == 1 < groups, window.strides, window.dilation
-    context = choose(op, implementation, BACKENDS, [x, kernel], *case)
+    count = (bias is not None) + (residual is not None)
+    case = Case(convolution, math.prod(images.batch), kernel.shape, dtype, addends=count)
+    context = choose(op, implementation, BACKENDS, [x, kernel], case)
 
     def convolve(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Array:
         kernel = jnp.flip(kernel, range(len(shape))) if flip_kernel else kernel
@@ -143,8 +144,8 @@ def conv_transpose(
     bias = _check_bias(op, bias, per_group * groups)
     dtype = _result_dtype(x, kernel, bias)
     convolution = Convolution(window, groups, arguments.precision(op, precision))
-    case = False, window.strides, window.dilation
-    context = choose(op, implementation, BACKENDS, [x, kernel], *case)
+    case = Case(convolution, math.prod(images.batch), kernel.shape, dtype, is_transposed=True)
+    context = choose(op, implementation, BACKENDS, [x, kernel], case)
 
     def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
         y = primitives.solve(convolution, dict(w=kernel.astype(dtype), y=x.astype(dtype)), context)

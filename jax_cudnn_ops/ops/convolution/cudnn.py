@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core import FLOAT32, Context, Options, Shape, accumulator
+from jax_cudnn_ops.core import FLOAT32, Context, Options, accumulator
 from jax_cudnn_ops.ops.common import windows
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.convolution import stem
@@ -20,14 +20,7 @@ from jax_cudnn_ops.runtime import MAX_BATCH, Graph, View, check_size, custom_cal
 # These lose digits, or carry a NaN beyond its window.
 _INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
 _WRONG_3D_DATA_GRADIENT = 23  # An engine that PyTorch blocks for its wrong results.
-_WORTH_TUNING = 2**16  # Elements. Below it, any plan takes about as long as its launch.
 _SCRATCH, _SPLIT_SUMS = 2**22, 2**26  # Bytes.
-
-
-def slower(is_depthwise: bool, strides: Shape, dilation: Shape) -> str | None:
-    if is_depthwise and len(strides) > 1 and max(*strides, *dilation) == 1:
-        return "XLA is faster on a 2-D or 3-D depthwise convolution with no stride or dilation"
-    return None
 
 
 def _uses_tensor_cores(conv: Convolution, dtype: np.dtype) -> bool:
@@ -133,7 +126,7 @@ def _call(
         [value],
         [output],
         options,
-        tune=max(x.size for x in tensors) >= _WORTH_TUNING and not options.deterministic,
+        tune=custom_call.is_worth_timing(options, max(x.size for x in tensors)),
         exclude=[*_INEXACT, "TENSOR_CORE"] if channels_first else _INEXACT,
         avoid=[_WRONG_3D_DATA_GRADIENT] if (wanted, len(shape)) == ("x", 5) else [],
     )

@@ -14,7 +14,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_ops.core import XLA, Backend, Context, Op, is_linear, jvp_of, sharding, spread
+from jax_cudnn_ops.core import (
+    XLA,
+    Backend,
+    Context,
+    Op,
+    is_linear,
+    jvp_of,
+    saveable,
+    sharding,
+    spread,
+)
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.convolution import cudnn, reference
 from jax_cudnn_ops.ops.convolution.reference import ROLES, Convolution, by_role
@@ -111,7 +121,7 @@ def _fused_jvp(operands: Any, tangents: Any, *, context: Context, **params: Any)
     conv, function = params["conv"], params["function"]
     if not function.is_read_off_its_result:
         return jvp_of(functools.partial(_unfused, context, **params), operands, tangents)
-    y = _fused(*operands, context=context, **params)
+    y = saveable(_fused(*operands, context=context, **params), context)
     terms = _product_rule(conv, by_role("y", operands[:2]), tangents[:2], context)
     terms += tangents[2:]
     return y, activation_tangent(function, y, [y], terms, context.if_cudnn_is_required)

@@ -17,6 +17,7 @@ from jax_cudnn_ops.core import (
     Shape,
     arguments,
     choose,
+    saveable,
     sharding,
 )
 from jax_cudnn_ops.ops.common import limits
@@ -167,6 +168,6 @@ def _close_gaps(labels: Array, is_label: Array) -> Array:
 @_loss.def_value_and_jvp
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
     """d loss = <gradient, d logits>, over a row's own frames. cuDNN gives both in one call."""
-    losses, gradient = _with_gradient(*operands, **params)
+    losses, gradient = saveable(_with_gradient(*operands, **params), params["context"])
     tangent = jnp.where(operands[1][..., None], tangents[0], 0)
     return losses, jnp.sum(gradient * tangent.astype(gradient.dtype), (1, 2))

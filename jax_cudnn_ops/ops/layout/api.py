@@ -10,7 +10,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cudnn_ops.core import FLOATS, Backend, Implementation, Shape, arguments, choose, sharding
+from jax_cudnn_ops.core import (
+    FLOATS,
+    Backend,
+    Implementation,
+    Need,
+    Shape,
+    arguments,
+    choose,
+    sharding,
+)
 from jax_cudnn_ops.core.dtypes import promote
 from jax_cudnn_ops.ops.common import elementwise, limits
 from jax_cudnn_ops.ops.layout.permute import permute
@@ -27,7 +36,7 @@ def _slower_transform(x: Array, order: Shape, widths: Any, dtype: np.dtype) -> s
     return "cuDNN pads one axis at a time" if is_padded else elementwise.slower([x], dtype)
 
 
-_TRANSFORM_BACKENDS = (Backend("cudnn", slower=_slower_transform),)
+_TRANSFORM_BACKENDS = (Backend("cudnn", slower=_slower_transform, needs=Need.EAGER_CALL),)
 _BLOCK_BACKENDS = (Backend("cudnn", slower=_SLOW_PERMUTATION),)
 
 

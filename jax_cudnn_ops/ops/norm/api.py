@@ -13,6 +13,7 @@ from jax_cudnn_ops.core import FLOAT32, BatchOp, Context, Implementation, argume
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.norm import backends
 from jax_cudnn_ops.ops.norm.call import NormCall
+from jax_cudnn_ops.ops.norm.moments import Spread
 
 
 def batch_norm(
@@ -53,7 +54,7 @@ def batch_norm(
         if axis_name is None and call.is_one_primitive(context):
             y, *statistics = call.as_matrix(backends.batch_norm, context)
         else:
-            y, *statistics = call.composed(call.other_axes, context, axis_name=axis_name)
+            y, *statistics = call.composed(call.other_axes, context, spread=Spread(axis_name))
         mean, variance = (lax.stop_gradient(s).reshape(call.feature_shape) for s in statistics)
         return y, mean, variance
 
@@ -201,4 +202,7 @@ def _over_groups(call: NormCall, groups: int, implementation: str | None, split:
 
     if context.backend == "native":
         return call.keep_sharded(lambda c: c.as_pixels(backends.group_norm, context, groups))
+    if context.backend == "xla":
+        pixels, spread = call.other_axes[1:], Spread(groups=(call.features[0], groups))
+        return call.keep_sharded(lambda c: c.composed(pixels, context, spread=spread)[0])
     return call.keep_sharded(lambda c: by_items(c.map(split)).reshape(c.x.shape))

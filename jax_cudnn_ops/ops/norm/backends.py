@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from jax_cudnn_ops.core import Backend, BatchOp
-from jax_cudnn_ops.ops.common import elementwise
+from jax_cudnn_ops.core import FLOAT64, Backend, BatchOp, Need
+from jax_cudnn_ops.ops.common import elementwise, sizes
 from jax_cudnn_ops.ops.norm import cudnn, native_batch, native_group, reference
 from jax_cudnn_ops.ops.norm.call import NormCall
 
@@ -15,11 +15,19 @@ def _unsupported(call: NormCall, axis_name: Any = None) -> str | None:
     return None if axis_name is None else "statistics do not cross an axis_name"
 
 
+def _slower_kernel(call: NormCall, fused: bool) -> str | None:
+    """No rule can see what reads the result, but after an activation that is seldom fusible."""
+    if call.features != (call.x.ndim - 1,):
+        return "the kernel wants the channels last"
+    if not fused:
+        return "XLA can fuse the activation that may follow; pass it as activation="
+    return sizes.too_few(call.x.size, 22)
+
+
 def _slower_batch(call: NormCall, axis_name: Any) -> str | None:
-    axes = call.other_axes
-    if axes != tuple(range(len(axes))) or math.prod(call.feature_shape) % 8:
-        return "XLA is faster unless a multiple of 8 channels lie last"
-    return call.why_no_graph() or _unsupported(call, axis_name)
+    if math.prod(call.feature_shape) % 8 or call.x.dtype == FLOAT64:
+        return "XLA is faster in float64, or unless the channels number a multiple of 8"
+    return _slower_kernel(call, call.function.kind == "relu")
 
 
 def _slower_rows(call: NormCall) -> str | None:
@@ -40,24 +48,25 @@ def _unsupported_groups(call: NormCall, groups: int) -> str | None:
 
 
 def _slower_groups(call: NormCall, groups: int) -> str | None:
-    return None if call.features == (call.x.ndim - 1,) else "the kernel wants the channels last"
+    return _slower_kernel(call, call.function.kind != "identity")
 
 
+_IN_TRAINING = Need.GRADIENT | Need.STORED_OPERAND
 _COMPOSED = Backend("cudnn", cudnn.composed, slower="XLA is faster than separate cuDNN sums")
 BATCH = (
-    Backend("native", native_batch.batch_norm, _unsupported, _slower_batch),
-    Backend("cudnn", cudnn.batch_norm, slower=_slower_batch),
+    Backend("native", native_batch.batch_norm, _unsupported, _slower_batch, _IN_TRAINING),
+    Backend("cudnn", cudnn.batch_norm, slower="XLA is faster than cuDNN with a shifted copy"),
     _COMPOSED,
 )
-INFERENCE = (Backend("cudnn", slower=_slower_inference),)
-LAYER = (Backend("cudnn", cudnn.layer_norm, slower=_slower_rows), _COMPOSED)
-RMS = (Backend("cudnn", cudnn.rms_norm, slower=_slower_rows), _COMPOSED)
+INFERENCE = (Backend("cudnn", slower=_slower_inference, needs=Need.EAGER_CALL),)
+LAYER = (Backend("cudnn", cudnn.layer_norm, slower=_slower_rows, needs=Need.EAGER_CALL), _COMPOSED)
+RMS = (Backend("cudnn", cudnn.rms_norm, slower=_slower_rows, needs=Need.EAGER_CALL), _COMPOSED)
 GROUP = (
-    Backend("native", native_group.group_norm, _unsupported_groups, _slower_groups),
+    Backend("native", native_group.group_norm, _unsupported_groups, _slower_groups, _IN_TRAINING),
     Backend("cudnn", slower="XLA is faster than a layer norm between transposes"),
 )
 
-batch_norm = BatchOp("batch_norm", reference.matrix_norm, BATCH)
+batch_norm = BatchOp("batch_norm", reference.matrix_norm, BATCH, reference.like_batch_norm)
 layer_norm = BatchOp("layer_norm", reference.matrix_norm, LAYER)
 rms_norm = BatchOp("rms_norm", reference.matrix_norm, RMS)
 group_norm = BatchOp("group_norm", reference.group_norm, GROUP)

@@ -40,13 +40,9 @@ def _forward(
             y, mean, inverse = _redo_far_rows([x, scale, bias], [y, mean, inverse], norm)
         return Normalised(y, mean, inverse, inverse**-2 - norm.epsilon), None
 
-    # Constant channels come out as zero only if they are near it. `"auto"` gets here only after
-    # our kernel was refused, and then pays for the pass.
-    origin = x[:1] if x.dtype == FLOAT32 and not context.is_required else None
-    shifted = operands if origin is None else (x - origin, *operands[1:])
     # With a momentum of 1, the next running variance is the batch's own, unbiased.
     running = custom_call.constant(0, 2 * x.shape[1], FLOAT32)
-    call = _Call(norm, jax.tree.leaves(shifted), running)
+    call = _Call(norm, jax.tree.leaves(operands), running)
     inputs: Any = [norm.epsilon, *call.inputs[:3], *call.inputs[-2:], 1.0]
     value, *statistics = call.add("norm", inputs, 5)
     if residual is not None:
@@ -58,7 +54,6 @@ def _forward(
         values.append(value > 0)
         types.append(ShapeDtypeStruct((x.size // 8,), jnp.uint8))
     y, mean, inverse, _, unbiased, *mask = call.run(context.options, values, types)
-    mean = mean if origin is None else mean + origin
     return Normalised(y, mean, inverse, unbiased * (1 - 1 / len(x))), mask[0] if mask else None
 
 

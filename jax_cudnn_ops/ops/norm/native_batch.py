@@ -81,6 +81,8 @@ batch_norm = CustomVjp(
     _backward,
     reference.relu_mask,
     takes_addend=lambda x, scale, bias, residual: residual is not None,  # Then `y` has two users.
+    like=reference.like_batch_norm,
+    sees_operand=True,
 )
 
 
@@ -123,6 +125,8 @@ def _launch(
             **constants,
         )
 
+    if shards == 1:
+        return on_shard(*arrays)
     sharded = jax.tree.map(lambda a: a.reshape(shards, -1), arrays)
     return jax.tree.map(lambda y: lax.collapse(y, 0, 2), jax.vmap(on_shard)(*sharded))
 

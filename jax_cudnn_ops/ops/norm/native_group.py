@@ -12,6 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, type_of
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.norm import reference
+from jax_cudnn_ops.ops.norm.moments import Spread, moments
 from jax_cudnn_ops.runtime import kernels
 
 _LINE = 128  # Bytes.
@@ -42,15 +43,14 @@ def _backward(context: Context, saved: Saved, dy: Array, **params: Any) -> Seque
 
 
 def _residuals(operands: Any, y: Array, *, num_groups: int, epsilon: float, **__: Any) -> Array:
-    x, scale, _ = operands
-    x = x.astype(scale.dtype).reshape(*x.shape[:2], num_groups, x.shape[2] // num_groups)
-    shift = x.mean((1, 3), keepdims=True)
-    offset, variance = (x - shift).mean((1, 3)), (x - shift).var((1, 3))
-    return jnp.stack([shift[:, 0, :, 0], offset, lax.rsqrt(variance + epsilon)], -1)
+    x = operands[0]
+    shift, offset, variance = moments(x, (1,), spread=Spread(groups=(2, num_groups)))
+    statistics = jnp.stack([shift, offset, lax.rsqrt(variance + epsilon)], -1)
+    return statistics[:, 0, :: x.shape[2] // num_groups]
 
 
 group_norm = CustomVjp(
-    "native", "group_norm", reference.group_norm, _forward, _backward, _residuals
+    "native", "group_norm", reference.group_norm, _forward, _backward, _residuals, sees_operand=True
 )
 
 

@@ -1,7 +1,6 @@
 """Norms as sums and elementwise ops. Under `"cudnn"` they also serve where it has no norm graph."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +10,11 @@ from jax import Array, lax
 
 from jax_cudnn_ops.core import XLA, Context, accumulator
 from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.shapes import with_rank
+from jax_cudnn_ops.ops.norm.moments import LOCAL, Spread, mean, moments
 from jax_cudnn_ops.ops.norm.rescale import rescale
+from jax_cudnn_ops.ops.pointwise.activation import activate
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
-from jax_cudnn_ops.ops.reduction.primitives import total
-
-_SAMPLE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +54,13 @@ def matrix_norm(
     centred, function = norm.kind != "rms", Activation.after("norm", "relu" if norm.relu else None)
     addends = jax.tree.leaves([bias if centred else None, residual])
     keywords: Any = dict(epsilon=norm.epsilon, function=function, context=context, centred=centred)
-    y, mean, variance = normalise(x, (norm.axis,), scale, addends, **keywords)
-    mean = jnp.zeros_like(variance) + mean
-    return Normalised(y, *lax.stop_gradient([mean, lax.rsqrt(variance + norm.epsilon), variance]))
+    y, centre, variance = normalise(x, (norm.axis,), scale, addends, **keywords)
+    statistics = jnp.zeros_like(variance) + centre, lax.rsqrt(variance + norm.epsilon), variance
+    return Normalised(y, *lax.stop_gradient(statistics))
+
+
+def like_batch_norm(x: Array, scale: Array, *_: Any, norm: Norm) -> Normalised:
+    return Normalised(x, scale, scale, scale)
 
 
 def relu_mask(operands: Any, results: Normalised, *, norm: Norm) -> Array | None:
@@ -67,11 +70,8 @@ def relu_mask(operands: Any, results: Normalised, *, norm: Norm) -> Array | None
 
 def group_norm(*operands: Array, num_groups: int, **keywords: Any) -> Array:
     """Takes `x (N, pixels, C)`, and the scale and the bias as `(C,)`, in at least float32."""
-    x, scale, bias = (
-        a.reshape(*(a.shape[:-1] or (1, 1)), num_groups, a.shape[-1] // num_groups)
-        for a in operands
-    )
-    return lax.collapse(normalise(x, (1, 3), scale, [bias], **keywords)[0], 2)
+    x, scale, bias = (with_rank(a, 3) for a in operands)
+    return normalise(x, (1,), scale, [bias], spread=Spread(groups=(2, num_groups)), **keywords)[0]
 
 
 def normalise(
@@ -84,47 +84,22 @@ def normalise(
     function: Activation,
     context: Context = XLA,
     centred: bool = True,
-    axis_name: Any = None,
+    spread: Spread = LOCAL,
 ) -> tuple[Array, Array, Array]:
     """Returns `y`, the mean and the variance, which keep their axes. Operands have one rank."""
     wide = accumulator(x.dtype)
-
-    def mean(x: Array) -> Array:
-        local = total(x, axes, context, divisor=math.prod(x.shape[axis] for axis in axes))
-        return local if axis_name is None else lax.pmean(local, axis_name)
-
     if centred:
-        # Any shift gives the same function. One near the mean keeps the variance from cancelling.
-        # Measured from one element, it is exact for constant data.
-        sample = _sample(lax.stop_gradient(x), axes).astype(wide)
-        origin = _first(sample, axes)
-        origin = origin if axis_name is None else lax.pmax(origin, axis_name)
-        shift = origin + mean(sample - origin)
+        shift, offset, variance = moments(x, axes, context, spread)
         distance = polynomial([[x], [-shift]], wide, context)
-        offset = mean(distance)
     else:
-        distance = x
-        shift = offset = jnp.zeros((1,) * x.ndim, wide)
-    variance = mean(polynomial([[distance, distance]], wide, context)) - offset * offset
-    variance = jnp.where(variance < 0, 0, variance)
+        distance, shift = x, jnp.zeros((1,) * x.ndim, wide)
+        offset, variance = shift, mean(polynomial([[x, x]], wide, context), axes, context)
     factor = lax.rsqrt(variance + epsilon) * (1 if scale is None else scale)
-    y = rescale(distance, offset, factor, addends, function, x.dtype, context)
+    if context.backend == "xla" and axes != (x.ndim - 1,):
+        # XLA takes only two sums along columns in one pass, so the gradient must need no more.
+        whole = [a for a in addends if a.shape == x.shape]
+        level = sum((a for a in addends if a.shape != x.shape), -offset * factor)
+        y = activate(function, [distance * factor, level, *whole], x.dtype, XLA)
+    else:
+        y = rescale(distance, offset, factor, addends, function, x.dtype, context)
     return y, shift + offset, variance
-
-
-def _first(x: Array, axes: tuple[int, ...]) -> Array:
-    """Along `axes`, which it keeps. Zero if they are empty."""
-    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
-    return first.sum(axes, keepdims=True)
-
-
-def _sample(x: Array, axes: tuple[int, ...]) -> Array:
-    """A part whose mean lies within `sqrt(_SAMPLE)` deviations of the whole's.
-
-    That saves a pass over memory. The first axis may be sharded, so it stays whole.
-    """
-    inner = [axis for axis in axes if axis and isinstance(x.shape[axis], int)]
-    if not inner:
-        return x
-    axis = max(inner, key=lambda axis: x.shape[axis])
-    return lax.slice_in_dim(x, 0, -(-x.shape[axis] // _SAMPLE), axis=axis)

@@ -13,7 +13,12 @@ from jax import Array
 from jax_cudnn_ops.core import Backend, Context, Op, UnsupportedError, accumulator
 from jax_cudnn_ops.ops.common import elementwise
 from jax_cudnn_ops.ops.common.activations import Activation, graph_gradient, graph_value
-from jax_cudnn_ops.ops.pointwise.polynomial import as_operand, polynomial
+from jax_cudnn_ops.ops.pointwise.polynomial import (
+    add_narrow_bias,
+    as_operand,
+    is_narrow_bias,
+    polynomial,
+)
 from jax_cudnn_ops.ops.reduction.primitives import broadcast_as, sum_as
 from jax_cudnn_ops.runtime import Value, legacy
 
@@ -51,6 +56,8 @@ def _argument(addends: Sequence[Array], dtype: np.dtype) -> Array:
 
 
 def _reference(*addends: Array, function: Activation, dtype: np.dtype) -> Array:
+    if function.kind == "relu" and is_narrow_bias(addends, dtype):
+        return function(add_narrow_bias(*addends))
     return function(_argument(addends, dtype)).astype(dtype)
 
 

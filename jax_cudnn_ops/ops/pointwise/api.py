@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import Backend, Context, Implementation, Op, arguments, choose
+from jax_cudnn_ops.core import Backend, Context, Implementation, Need, Op, arguments, choose
 from jax_cudnn_ops.ops.common import elementwise
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
@@ -30,10 +30,15 @@ def _slower_extremum(operands: Sequence[Array], dtype: np.dtype, is_scaled: bool
 
 
 _ACTIVATION_BACKENDS = (
-    Backend("cudnn", unsupported=lambda _, f: f.unsupported(), slower=_slower_activation),
+    Backend(
+        "cudnn",
+        unsupported=lambda _, f: f.unsupported(),
+        slower=_slower_activation,
+        needs=Need.EAGER_CALL,
+    ),
 )
 _CUSTOM_BACKENDS = (Backend("cudnn", unsupported="cuDNN cannot run a Python function"),)
-_EXTREMUM_BACKENDS = (Backend("cudnn", slower=_slower_extremum),)
+_EXTREMUM_BACKENDS = (Backend("cudnn", slower=_slower_extremum, needs=Need.EAGER_CALL),)
 
 
 def activation(

@@ -57,7 +57,22 @@ def _evaluate(
     return functools.reduce(add, products)
 
 
+def is_narrow_bias(addends: Sequence[Array], dtype: np.dtype) -> bool:
+    """Whether this is `x + bias` in 16 bits, which one rounding gets right without float32."""
+    if len(addends) != 2 or dtype not in FLOATS or dtype.itemsize > 2:
+        return False
+    x, bias = addends
+    return x.dtype == bias.dtype == dtype and x.shape == jnp.broadcast_shapes(x.shape, bias.shape)
+
+
+def add_narrow_bias(x: Array, bias: Array) -> Array:
+    """XLA fuses only this form into a convolution. The bias's gradient is still a float32 sum."""
+    return x + jnp.broadcast_to(bias.astype(accumulator(x.dtype)), x.shape).astype(x.dtype)
+
+
 def _reference(*operands: Array, terms: Terms, dtype: np.dtype) -> Array:
+    if terms == ((0,), (1,)) and is_narrow_bias(operands, dtype):
+        return add_narrow_bias(*operands)
     wide = max([accumulator(dtype), *(x.dtype for x in operands)], key=lambda t: t.itemsize)
     values = [x.astype(wide) for x in operands]
     return _evaluate(terms, values, operator.add, operator.mul).astype(dtype)

@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import Backend, BatchOp, arguments, choose, linear_op, sharding
+from jax_cudnn_ops.core import Backend, BatchOp, Need, arguments, choose, linear_op, sharding
 from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.ops.common import limits, windows
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis, Window
@@ -16,11 +16,11 @@ from jax_cudnn_ops.ops.pooling import cudnn, native, reference
 
 _SLOWER = "XLA pools faster than cuDNN"
 MAX_BACKENDS = (
-    Backend("native", native.max_pool, slower=native.slower),
+    Backend("native", native.max_pool, slower=native.slower, needs=Need.GRADIENT),
     Backend("cudnn", cudnn.max_pool, slower=_SLOWER),
 )
 AVG_BACKENDS = (
-    Backend("native", native.avg_pool, slower=native.slower),
+    Backend("native", native.avg_pool, slower=native.slower_average, needs=Need.GRADIENT),
     Backend("cudnn", cudnn.avg_pool, slower=_SLOWER),
 )
 _max_pool = BatchOp("max_pool", reference.max_pool, MAX_BACKENDS)
@@ -100,7 +100,7 @@ def _run(
     **params: Any,
 ) -> Array:
     planes = math.prod(images.batch) * images.channels
-    context = choose(op, implementation, backends, [x], window, planes)
+    context = choose(op, implementation, backends, [x], window, planes, x.dtype)
     pool = functools.partial(primitive, context=context, window=window, **params)
     if context.backend != "native" or not images.channels_first:
         return images.apply(pool, x)

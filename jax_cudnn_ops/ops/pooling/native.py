@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, Shape, UnsupportedError
+from jax_cudnn_ops.ops.common import sizes
 from jax_cudnn_ops.ops.common.windows import Window
 from jax_cudnn_ops.ops.pooling import reference
 from jax_cudnn_ops.runtime import device, kernels
@@ -20,12 +21,20 @@ _LARGEST_TILE = 8  # A thread keeps a sum for each of its tile's pixels.
 _LONGEST_LOOP, _OUTPUTS_PER_LANE = 256, 16
 
 
-def slower(window: Window, planes: int) -> str | None:
+def slower(window: Window, planes: int, dtype: np.dtype) -> str | None:
     """`planes` counts the channels of all items."""
     is_few = planes * math.prod(window.output_sizes) < _OUTPUTS_PER_LANE * device.target().lanes
     if math.prod(window.shape) > _LONGEST_LOOP and is_few:
         return "a thread takes a whole window, and these are few and large"
-    return None
+    return sizes.too_few(planes * math.prod(window.sizes), 22)
+
+
+def slower_average(window: Window, planes: int, dtype: np.dtype) -> str | None:
+    """XLA fuses an average with its neighbours, and falls far behind only in this case."""
+    overlaps = all(1 < step < size for step, size in zip(window.strides, window.shape, strict=True))
+    if dtype.itemsize > 2 or not overlaps:
+        return "XLA is as fast, unless the type has 16 bits and strided windows overlap"
+    return sizes.too_few(planes * math.prod(window.sizes), 24) or slower(window, planes, dtype)
 
 
 def avg_pool(

@@ -191,7 +191,7 @@ def _run(
     dtype = arguments.inexact_dtype(
         jnp.result_type(*jax.tree.leaves((x, network.layers, promoted)))
     )
-    case = cell, network, dtype, resets
+    case = cell, network, dtype, resets, steps
     context = choose(op, implementation, BACKENDS, [x, network.layers[0][0].w_hh], *case)
     is_left_to_xla = context.backend == "xla" and context.options.implementation == "auto"
     if is_left_to_xla and device.target().compute_capability and isinstance(x.size, int):

@@ -15,6 +15,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn_ops.core import BatchAxes, Context, CustomVjp, Saved, UnsupportedError, patches
 from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64
+from jax_cudnn_ops.ops.common import sizes
 from jax_cudnn_ops.ops.recurrent import reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
 from jax_cudnn_ops.ops.recurrent.weights import Network, RNNWeights
@@ -29,7 +30,9 @@ _PERSISTENT_SIZE, _PERSISTENT_BATCH = 128, 512
 _BLAS_WORKSPACE = 9 * 2**20
 
 
-def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:
+def unsupported(
+    cell: Cell, network: Network, dtype: np.dtype, resets: Any, steps: int
+) -> str | None:
     if resets is not None:
         return "cuDNN cannot reset a state within a sequence"
     if network.layers[0][0].w_hr is not None and network.output >= network.hidden:
@@ -39,12 +42,12 @@ def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> s
     return patches.of_products()
 
 
-def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:
+def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any, steps: int) -> str | None:
     if dtype.itemsize == 2 and cell.memory:
         return f"cuDNN rounds {cell.memory} to 16 bits at every step, which loses small changes"
     if dtype == FLOAT32 and cell.gates > 1 and 128 < network.hidden <= 512:
         return "in float32 at this size an unrolled scan is faster"
-    return None
+    return sizes.too_few(steps, 6, "steps")
 
 
 def layer(

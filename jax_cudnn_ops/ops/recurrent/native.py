@@ -24,16 +24,18 @@ from jax_cudnn_ops.core import (
     patches,
     type_of,
 )
+from jax_cudnn_ops.ops.common import sizes
 from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.recurrent import reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
 from jax_cudnn_ops.ops.recurrent.slopes import slopes
 from jax_cudnn_ops.ops.recurrent.weights import Network, RNNWeights
-from jax_cudnn_ops.runtime import device, kernels
+from jax_cudnn_ops.runtime import custom_call, device, kernels
 
 _PADDING, _RESET = 1, 2  # The bits of a step's flags.
 _WEIGHT_REGISTERS = 160  # Of a thread's 255.
 _UNITS_WORTH_A_CLUSTER = 64
+_ROWS = (2, 4, 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +50,8 @@ class _Division:
         def registers(outputs: int, inputs: int) -> int:
             return round_up(outputs, kernels.THREADS // 2) * inputs * dtype.itemsize // 1024
 
-        sizes = cell.gates * self.units, self.blocks * self.units
-        needed = max(registers(*sizes), registers(*reversed(sizes)))
+        sides = cell.gates * self.units, self.blocks * self.units
+        needed = max(registers(*sides), registers(*reversed(sides)))
         return needed <= _WEIGHT_REGISTERS and self.rows * self.units <= kernels.THREADS
 
     def count_blocks(self, batch: int, directions: int) -> int:
@@ -64,7 +66,7 @@ def _divisions(cell: Cell, hidden: int, dtype: np.dtype, most_blocks: int) -> li
         return _Division(max(1, -(-hidden // units)), units, rows)
 
     counts = [blocks for blocks in (1, 2, 4, 8, 16) if blocks <= most_blocks]
-    every = itertools.starmap(into, itertools.product(counts, (2, 4, 8)))
+    every = itertools.starmap(into, itertools.product(counts, _ROWS))
     return [each for each in every if each.fits(cell, dtype)]
 
 
@@ -74,8 +76,8 @@ def _divide(cell: Cell, y: Any) -> _Division:
     gpu = device.target()
     wants_cluster = hidden > _UNITS_WORTH_A_CLUSTER and (gpu.compute_capability or 0) >= 9
     portable = device.PORTABLE_CLUSTER
-    sizes = (portable if wants_cluster else 1, portable, gpu.largest_cluster)
-    choices = next(filter(None, (_divisions(cell, hidden, y.dtype, most) for most in sizes)))
+    clusters = (portable if wants_cluster else 1, portable, gpu.largest_cluster)
+    choices = next(filter(None, (_divisions(cell, hidden, y.dtype, most) for most in clusters)))
 
     def cost(each: _Division) -> tuple[int, ...]:
         waves = -(-each.count_blocks(batch, directions) // gpu.clustered_multiprocessors)
@@ -84,7 +86,9 @@ def _divide(cell: Cell, y: Any) -> _Division:
     return min(choices, key=cost)
 
 
-def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:
+def unsupported(
+    cell: Cell, network: Network, dtype: np.dtype, resets: Any, steps: int
+) -> str | None:
     weights = f"weights of size {network.hidden} in {dtype}"
     if network.layers[0][0].w_hr is not None:
         return "the kernel has no projection"
@@ -98,13 +102,13 @@ def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> s
     return patches.of_products()
 
 
-def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any) -> str | None:
+def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any, steps: int) -> str | None:
     capability = device.target().compute_capability
     if capability is None and not _divisions(cell, network.hidden, dtype, 1):
         return "with no GPU attached, the program must suit any"
     if capability is not None and capability < 8:
         return "the kernel wants the tensor cores of compute capability 8.0"
-    return None
+    return sizes.too_few(steps, 2, "steps")
 
 
 def _forward(context: Context, *operands: Any, training: bool, cell: Cell) -> tuple[Any, Any]:
@@ -115,7 +119,9 @@ def _forward(context: Context, *operands: Any, training: bool, cell: Cell) -> tu
     flags, w_hh = _flags(x, lengths, resets), _by_block(cell, weights.w_hh, y)
     inputs = [projected, w_hh, weights.b_ih, weights.b_hh, flags, *start]
     outputs = [y, *jax.tree.map(type_of, start), _slopes_type(cell, y) if training else None]
-    y, h, c, residuals = _launch("forward", cell, y, flags, inputs, outputs, kTraining=training)
+    y, h, c, residuals = _launch(
+        "forward", context, cell, y, flags, inputs, outputs, kTraining=training
+    )
     return (lax.collapse(y, 2), _swap(State(h, c))), residuals
 
 
@@ -132,7 +138,7 @@ def _backward(context: Context, saved: Saved, cotangents: Any, *, cell: Cell) ->
     inputs = [saved.residuals, _by_block(cell, weights.w_hh, y).mT, flags, dy, *_swap(d_last)]
     gates = ShapeDtypeStruct((*y.shape[:3], weights.w_hh.shape[1]), y.dtype)
     outputs = [gates, type_of(y) if is_gru else None, *jax.tree.map(type_of, start)]
-    d_gates, d_candidate, *d_start = _launch("backward", cell, y, flags, inputs, outputs)
+    d_gates, d_candidate, *d_start = _launch("backward", context, cell, y, flags, inputs, outputs)
     # XLA would fold a transposition of `x` into its product, and transpose the larger operand.
     x, y, d_gates = lax.optimization_barrier((x, y, d_gates))
     h = _states_read(y, start.h, flags)
@@ -194,18 +200,36 @@ def _by_block(cell: Cell, w_hh: Array, y: Any) -> Array:
 
 
 def _launch(
-    name: str, cell: Cell, y: Any, flags: Any, inputs: Any, outputs: Any, **constants: Any
+    name: str,
+    context: Context,
+    cell: Cell,
+    y: Any,
+    flags: Any,
+    inputs: Any,
+    outputs: Any,
+    **constants: Any,
 ) -> list[Any]:
     steps, batch, directions, hidden = y.shape
     if max(steps, batch) >= 2**30:
         raise UnsupportedError("the kernel takes under 2^30 steps and rows")
     division = _divide(cell, y)
+    # The rows do not change the layout of the weights, so the GPU may time the others.
+    others = [
+        dataclasses.replace(division, rows=n) for n in _ROWS if division.rows != n < 2 * batch
+    ]
+    is_timed = custom_call.is_worth_timing(context.options, y.size)
+    tilings = [
+        dict(blocks=each.count_blocks(batch, directions), kRows=each.rows)
+        for each in others
+        if is_timed and each.fits(cell, y.dtype)
+    ]
     return kernels.launch(
         f"ops/recurrent/recurrent_{name}",
         inputs,
         outputs,
         blocks=division.count_blocks(batch, directions),
         cluster=division.blocks,
+        tilings=tilings,
         T=y.dtype,
         Hidden=accumulator(y.dtype) if cell.memory == "h" else y.dtype,
         kCell=kernels.enumerator("Cell", cell.kind),

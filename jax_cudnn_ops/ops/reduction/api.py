@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import FLOATS, Backend, Implementation, accumulator, arguments, choose
+from jax_cudnn_ops.core import FLOATS, Backend, Implementation, Need, accumulator, arguments, choose
 from jax_cudnn_ops.ops.reduction import cudnn, primitives, reference
 
 _EXTREMES = ("min", "max", "abs_max")
-_SUM_BACKENDS = (Backend("cudnn", slower=cudnn.slower_sum),)
+_SUM_BACKENDS = (Backend("cudnn", slower=cudnn.slower_sum, needs=Need.EAGER_CALL),)
 _BACKENDS = (Backend("cudnn", slower="cuDNN has no gradient for it, so XLA would repeat it"),)
 _ARG_BACKENDS = (Backend("cudnn", slower="cuDNN would need two passes"),)
 

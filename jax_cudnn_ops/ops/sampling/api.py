@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import Backend, BatchOp, arguments, choose, linear_op, sharding
+from jax_cudnn_ops.core import Backend, BatchOp, Need, arguments, choose, linear_op, sharding
 from jax_cudnn_ops.core.dtypes import FLOATS, accumulator, promote
 from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.ops.common import limits
@@ -15,7 +15,7 @@ from jax_cudnn_ops.ops.sampling.reference import Sampler
 
 _MOST_POINTS = 10**9 - 1
 
-GRID_BACKENDS = (Backend("cudnn", cudnn.affine_grid),)
+GRID_BACKENDS = (Backend("cudnn", cudnn.affine_grid, needs=Need.EAGER_CALL),)
 SAMPLE_BACKENDS = (
     Backend("native", native.grid_sample),
     Backend("cudnn", cudnn.grid_sample, cudnn.unsupported, cudnn.slower),

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_cudnn_ops.core import Shape, arguments, choose
+from jax_cudnn_ops.core import Need, Shape, arguments, choose
 from jax_cudnn_ops.ops.common.windows import Window
-from jax_cudnn_ops.ops.convolution.api import BACKENDS
+from jax_cudnn_ops.ops.convolution.choice import BACKENDS, Case
 from jax_cudnn_ops.ops.convolution.primitives import solve
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 
@@ -86,13 +86,18 @@ def _match(
         return None
     op = "conv_transpose" if is_dilated else "conv"
     resolved = arguments.precision(op, precision or "default")
-    case = is_depthwise or is_of_depthwise_kernel, window_strides, rhs_dilation
 
     def replacement(lhs: Array, rhs: Array) -> Array:
-        context = choose(op, None, BACKENDS, [lhs, rhs], *case)
-
         def solve_for(window: Window, **known: Array) -> Array:
-            return solve(Convolution(window, groups, resolved), known, context)
+            conv, images = (
+                Convolution(window, groups, resolved),
+                known["x" if "x" in known else "y"],
+            )
+            kernel = known["w"].shape if "w" in known else conv.shape_of("w", known)
+            case = Case(conv, images.shape[0], kernel, lhs.dtype, is_dilated)
+            context = choose(op, None, BACKENDS, [lhs, rhs], case)
+            is_gradient = "w" not in known or (is_dilated and groups > 1)
+            return solve(conv, known, context.given(Need.GRADIENT) if is_gradient else context)
 
         found = reading(lhs.transpose(n, *of_lhs, c), rhs.transpose(*of_rhs, i, o), solve_for)
         return found.transpose(np.argsort([out_n, *of_out, out_c]))

@@ -1,4 +1,4 @@
-#include "cudnn/trial.h"
+#include "plan/trial.h"
 
 #include <cstring>
 
@@ -40,13 +40,18 @@ void Trial::Memory::Fill(uint32_t bits) const {
 }
 
 Trial::Trial(const PlanRequest& request)
-    : workspace_(request.workspace_bytes, request.stream),
-      launch_{request.handle, request.stream, {}, workspace_.data(), request.workspace_bytes} {
+    : turn_(request.device.trial_mutex),
+      workspace_(request.workspace_bytes, request.device.trial_stream.get()),
+      launch_{request.handle,
+              request.device.trial_stream.get(),
+              {},
+              workspace_.data(),
+              request.workspace_bytes} {
   for (const View& view : request.tensors) {
-    const Memory& memory = tensors_.emplace_back(view.Span() * view.type.bytes, request.stream);
+    const Memory& memory = tensors_.emplace_back(view.Span() * view.type.bytes, launch_.stream);
     launch_.tensors.push_back(memory.data());
   }
-  JCO_CUDNN(cudnnSetStream, request.handle, request.stream);
+  if (request.handle) JCO_CUDNN(cudnnSetStream, request.handle, launch_.stream);
 }
 
 void Trial::Fill(uint32_t bits) const {
@@ -75,8 +80,8 @@ void RequireExactProducts(const Plan& plan, const PlanRequest& request) {
     plan.Run(trial.launch());
     float value;
     const auto result = reinterpret_cast<CUdeviceptr>(trial.launch().tensors.back());
-    JCO_DRIVER(cuMemcpyDtoHAsync, &value, result, sizeof(value), request.stream);
-    JCO_DRIVER(cuStreamSynchronize, request.stream);
+    JCO_DRIVER(cuMemcpyDtoHAsync, &value, result, sizeof(value), trial.launch().stream);
+    JCO_DRIVER(cuStreamSynchronize, trial.launch().stream);
     return value;
   };
   // TF32 cannot tell these inputs apart.

@@ -1,4 +1,4 @@
-// Runs a plan while it is being built, on memory of its own.
+// Runs a plan while it is being built, on memory of its own. A GPU has one trial at a time.
 #pragma once
 
 #include <functional>
@@ -37,6 +37,7 @@ class Trial {
     CUstream stream_;
   };
 
+  const std::lock_guard<std::mutex> turn_;
   Memory workspace_;
   std::list<Memory> tensors_;
   Launch launch_;
