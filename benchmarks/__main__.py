@@ -15,6 +15,7 @@ import jax
 
 from benchmarks.cases import FAMILIES
 from benchmarks.measure import compilations, copy_bytes_per_second, measure, rehearse, torch
+from benchmarks.results import gain
 
 
 def cells(result: dict[str, Any]) -> dict[str, str]:
@@ -34,11 +35,6 @@ def cells(result: dict[str, Any]) -> dict[str, str]:
             for name in ("auto", baseline)
         },
     }
-
-
-def speedup(result: dict[str, Any]) -> float:
-    theirs, ours = (result["contenders"][name]["time_us"] for name in (result["baseline"], "auto"))
-    return theirs / ours
 
 
 def print_row(row: dict[str, str], *, with_header: bool) -> None:
@@ -103,8 +99,8 @@ def main() -> int:
         columns = list(row)
         args.json.write_text(json.dumps({**setting, "cases": results}, indent=1))
     if results:
-        worst = min(results, key=speedup)
-        print(f"\nWorst row: {worst['name']}, {speedup(worst):.3f} times as fast as its baseline.")
+        worst = min(results, key=gain)
+        print(f"\nWorst row: {worst['name']}, {gain(worst):.3f} times as fast as its baseline.")
     return int(failed)
 
 

@@ -8,12 +8,9 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.results import gain
+
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 9}  # Text, and stable ids.
-
-
-def gain(case: dict[str, Any], contender: str) -> float:
-    times = {name: figures["time_us"] for name, figures in case["contenders"].items()}
-    return times[case["baseline"]] / times[contender]
 
 
 def draw(results: dict[str, Any]) -> Figure:
