@@ -52,7 +52,7 @@ def problem(kind, batch, steps, features=4, hidden=5, dtype="float32", **sizes):
     )
 
 
-@partial(jax.jit, static_argnames=["kind", "implementation", "precision"])
+@partial(jax.jit, static_argnames=["kind", "implementation", "precision", "reverse", "dtype"])
 def results_and_gradients(kind, inputs, **options):
     results, pullback = jax.vjp(partial(run, kind, **options), *inputs)
     return results, pullback(tuple(jnp.asarray(normal(y.shape, y.dtype, 3)) for y in results))
@@ -260,6 +260,110 @@ def test_layouts_and_default_state(implementation):
     )
     assert_close(f(x.swapaxes(0, 1), lengths, time_major=True), (y.swapaxes(0, 1), (h, c)), 4e-5)
     assert_close(f(x[1], 2), (y[1], (h[:, 1], c[:, 1])), 4e-5)
+
+
+def backwards(array, lengths):
+    """Each row reversed within its length."""
+    rows = zip(array, lengths, strict=True)
+    return np.stack([np.concatenate([row[:n][::-1], row[n:]]) for row, n in rows])
+
+
+def reversed_oracle(kind, inputs, lengths, resets=None):
+    x, *rest = jax.tree.map(wide, inputs)
+    resets = None if resets is None else backwards(resets, lengths)
+    y, h, c = oracles.recurrent(kind, backwards(x, lengths), *rest, lengths, resets=resets)
+    return backwards(y, lengths), h, c
+
+
+@with_native
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
+def test_reverse_starts_at_each_rows_last_step(kind, implementation):
+    inputs = x, *_ = problem(kind, 3, 5, num_layers=2)
+    lengths, direction = np.array([5, 3, 0]), jax.tree.map(lambda a: normal(a.shape), inputs)
+    resets = None if implementation == "cudnn" else np.eye(3, 5, 1, bool)
+    x[1, 3:] = np.nan
+    results, gradients = results_and_gradients(
+        kind, inputs, lengths=lengths, resets=resets, reverse=True
+    )
+    assert_close(results, reversed_oracle(kind, inputs, lengths, resets), 4e-5)
+
+    def loss(step):
+        moved = jax.tree.map(lambda a, d: wide(a) + step * wide(d), inputs, direction)
+        found = reversed_oracle(kind, moved, lengths, resets)
+        return sum(np.vdot(y, normal(y.shape, seed=3)) for y in found)
+
+    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradients, direction)))
+    assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-3)
+
+
+@pytest.mark.cpu
+def test_reverse_in_other_layouts():
+    inputs = x, weights, h, _ = problem("gru", 2, 4)
+    resets = np.eye(2, 4, 1, bool)
+    y, last, _ = reversed_oracle("gru", inputs, [4, 4], resets)
+    f = partial(jco.gru, reverse=True)
+    found = f(x.swapaxes(0, 1), weights, h, resets=resets.T, time_major=True)
+    assert_close(found, (y.swapaxes(0, 1), last))
+    y, last, _ = reversed_oracle("gru", inputs, [4, 3])
+    assert_close(f(x[1], weights, h[:, 1], lengths=3), (y[1], last[:, 1]))
+
+
+@with_native
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
+def test_float32_weights_run_in_a_given_dtype(kind, implementation):
+    inputs, lengths = problem(kind, 2, 3), np.array([3, 0])
+    with jax.numpy_dtype_promotion("strict"):
+        results, gradients = results_and_gradients(kind, inputs, lengths=lengths, dtype="bfloat16")
+    assert [y.dtype for y in results] == ["bfloat16", "float32", "float32"]
+    expected = oracles.recurrent(kind, *jax.tree.map(wide, inputs), lengths)
+    assert_close(results, expected, TOLERANCES["bfloat16"])
+    for last, first in zip(results[1:], inputs[2:], strict=True):
+        np.testing.assert_array_equal(last[:, 1], first[:, 1], "an empty row is not rounded")
+    _, exact = results_and_gradients(kind, inputs, lengths=lengths, implementation="xla")
+    assert_close(*map(jax.tree.leaves, (gradients, exact)), 4 * TOLERANCES["bfloat16"])
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("h", "c", "dtype", "expected"),
+    [
+        (None, None, "float16", ["float16", "float16", "float32"]),
+        ("float16", "bfloat16", "float32", ["float32", "float16", "bfloat16"]),
+        ("int32", "int32", "bfloat16", ["bfloat16", "bfloat16", "float32"]),
+        ("bfloat16", "bfloat16", None, ["float32", "float32", "bfloat16"]),
+    ],
+)
+def test_the_dtypes_of_an_lstms_results(h, c, dtype, expected):
+    x, weights, like, _ = problem("lstm", 2, 3)
+    state = h and jco.LSTMState(like.astype(h), like.astype(c))
+    results = jax.eval_shape(partial(jco.lstm, dtype=dtype), x, weights, state)
+    assert [y.dtype for y in jax.tree.leaves(results)] == expected
+
+
+def test_dtype_decides_whether_the_weights_fit_our_kernel(native):
+    x, weights, _, _ = problem("lstm", 2, 3, hidden=128)
+    with jco.options(compute_capability=(8, 0)):
+        assert targets(lower_for_cuda(partial(jco.lstm, dtype="bfloat16"), x, weights))
+        with pytest.raises(jco.UnsupportedError, match="in float32"):
+            lower_for_cuda(jco.lstm, x, weights)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        (dict(reverse=True), ValueError, "reverse must go with one direction"),
+        (dict(reverse="no"), TypeError, "reverse must be a static bool"),
+        *(
+            (dict(dtype=dtype), TypeError, "dtype must be a float type")
+            for dtype in ("int32", "complex64", jnp.float8_e4m3fn, "half precision")
+        ),
+    ],
+)
+def test_a_wrong_reverse_or_dtype_is_refused(options, error, message):
+    x, weights, _, _ = problem("gru", 2, 3, bidirectional=True)
+    with pytest.raises(error, match=f"gru: {message}"):
+        jco.gru(x, weights, **options)
 
 
 def test_dropout_is_the_same_on_every_implementation(cudnn):

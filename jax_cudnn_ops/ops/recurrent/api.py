@@ -8,12 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn_ops.core import (
     FLOAT64,
+    FLOATS,
     Backend,
     BatchAxes,
     BatchOp,
@@ -45,9 +47,11 @@ def lstm(
     lengths: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     time_major: bool = False,
+    reverse: bool = False,
     dropout_rate: float = 0.0,
     key: Array | None = None,
     cell_clip: float | None = None,
+    dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, LSTMState]:
@@ -63,9 +67,13 @@ def lstm(
             its output is zero. A row of length 0 returns its initial state.
         resets: `(B, T)` booleans, for one direction only. The state is zeroed before those steps.
         time_major: whether `x`, `resets` and the output have `T` before `B`.
+        reverse: for one direction only. Each row runs from its last live step to its first, and
+            the output stays in the order of `x`.
         dropout_rate: for the input of every layer but the first.
         key: the random key for dropout.
         cell_clip: keeps `c`, the initial one too, within this distance of zero.
+        dtype: of the products and the output. A state that is passed then comes back in its own
+            dtype. By default `x`, the weights and `h` promote.
         precision: `"highest"` keeps float32 products out of TF32.
 
     Returns:
@@ -88,7 +96,7 @@ def lstm(
             f"lstm: cell_clip must be positive, got {clip}. Pass None for no clipping."
         )
     cell = Cell("lstm", arguments.precision("lstm", precision), None if clip == math.inf else clip)
-    given = lengths, resets, time_major, dropout_rate, key, implementation
+    given = lengths, resets, time_major, reverse, dropout_rate, key, dtype, implementation
     y, last = _run("lstm", cell, x, weights, state, *given)
     return y, LSTMState(*last)
 
@@ -101,8 +109,10 @@ def gru(
     lengths: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     time_major: bool = False,
+    reverse: bool = False,
     dropout_rate: float = 0.0,
     key: Array | None = None,
+    dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
@@ -117,7 +127,7 @@ def gru(
         ((5, 16), (1, 16))
     """
     cell = Cell("gru", arguments.precision("gru", precision))
-    given = lengths, resets, time_major, dropout_rate, key, implementation
+    given = lengths, resets, time_major, reverse, dropout_rate, key, dtype, implementation
     y, last = _run("gru", cell, x, weights, state, *given)
     return y, last.h
 
@@ -131,15 +141,17 @@ def rnn(
     lengths: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     time_major: bool = False,
+    reverse: bool = False,
     dropout_rate: float = 0.0,
     key: Array | None = None,
+    dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
     """Runs a stack of plain recurrent layers, as `torch.nn.RNN` does.
 
     `activation` is `"tanh"` or `"relu"`. The other arguments and the results are those of `gru`,
-    but `h` has the dtype of the outputs.
+    but the dtype of `h` follows the rule for an LSTM's `h`.
 
     Examples:
         >>> weights = jco.init_rnn(jax.random.key(0), "rnn", 8, 16, num_layers=3)
@@ -149,7 +161,7 @@ def rnn(
     """
     kind = arguments.choice("rnn", "activation", activation, ("tanh", "relu"))
     cell = Cell(kind, arguments.precision("rnn", precision))
-    given = lengths, resets, time_major, dropout_rate, key, implementation
+    given = lengths, resets, time_major, reverse, dropout_rate, key, dtype, implementation
     y, last = _run("rnn", cell, x, weights, state, *given)
     return y, last.h
 
@@ -163,8 +175,10 @@ def _run(
     lengths: Any,
     resets: Any,
     time_major: bool,
+    reverse: bool,
     dropout_rate: Any,
     key: Any,
+    dtype: Any,
     implementation: str | None,
 ) -> tuple[Array, State]:
     x = arguments.real(op, "x", x)
@@ -181,16 +195,10 @@ def _run(
     state = None if state is None else _check_state(op, state, network, batch)
     lengths = None if lengths is None else _check_lengths(op, lengths, batch, steps)
     resets = None if resets is None else _check_resets(op, resets, x, network)
+    reverse = _check_reverse(op, reverse, network)
     rate, key = _check_dropout(op, dropout_rate, key)
-    # A memory in float32 must not make 16-bit data wider.
-    name: Any = cell.memory
-    memory = getattr(state, name) if state and name else None
-    promoted = (
-        state if memory is None or memory.dtype == FLOAT64 else state._replace(**{name: None})
-    )
-    dtype = arguments.inexact_dtype(
-        jnp.result_type(*jax.tree.leaves((x, network.layers, promoted)))
-    )
+    keeps_dtype = (cell.memory,) if dtype is None else State._fields
+    dtype = _promote(cell, x, network, state) if dtype is None else _check_dtype(op, dtype)
     case = cell, network, dtype, resets, steps
     context = choose(op, implementation, BACKENDS, [x, network.layers[0][0].w_hh], *case)
     is_left_to_xla = context.backend == "xla" and context.options.implementation == "auto"
@@ -199,14 +207,32 @@ def _run(
 
     sizes: Any = network.output, network.hidden if op == "lstm" else None
     layer = functools.partial(_layer, context=context, axes=_BATCH_AXES, cell=cell)
-    stack = Stack(cell, State(*sizes), batch_axis, rate, layer)
+    stack = Stack(cell, State(*sizes), batch_axis, reverse, rate, keeps_dtype, layer)
     layers = [list(map(network.complete, directions)) for directions in network.layers]
     operands = *jax.tree.map(lambda a: a.astype(dtype), (x, layers)), state, lengths, resets, key
     result_axes = batch_axis or 0, jax.tree.map(lambda _: 1, stack.state_sizes)
-    y, last = sharding.keep_batch_sharded(stack, operands, (x, batch_axis), result_axes)
-    if memory is not None and jnp.issubdtype(memory.dtype, jnp.floating):
-        last = last._replace(**{name: getattr(last, name).astype(memory.dtype)})
-    return y, last
+    return sharding.keep_batch_sharded(stack, operands, (x, batch_axis), result_axes)
+
+
+def _promote(cell: Cell, x: Array, network: Network, state: Any) -> np.dtype:
+    # A memory in float32 must not make 16-bit data wider.
+    if state and cell.memory and getattr(state, cell.memory).dtype != FLOAT64:
+        state = state._replace(**{cell.memory: None})
+    return arguments.inexact_dtype(jnp.result_type(*jax.tree.leaves((x, network.layers, state))))
+
+
+def _check_dtype(op: str, value: Any) -> np.dtype:
+    try:
+        is_known = np.dtype(value) in FLOATS and not isinstance(value, Array)
+    except (TypeError, ValueError):
+        is_known = False
+    if not is_known:
+        raise TypeError(
+            f"{op}: dtype must be a float type of 16 bits or more, got {value!r:.60}. "
+            "Pass jnp.bfloat16, or None for the dtype of the arguments."
+        )
+    # Without x64, JAX warns of float64 and takes float32.
+    return jax.eval_shape(lambda: jnp.zeros((), value)).dtype
 
 
 def _check_state(op: str, state: Any, network: Network, batch: tuple[int, ...]) -> State:
@@ -245,6 +271,16 @@ def _check_resets(op: str, value: Any, x: Array, network: Network) -> Array:
             "Split the sequences, and pass lengths."
         )
     return resets
+
+
+def _check_reverse(op: str, value: Any, network: Network) -> bool:
+    reverse = arguments.flag(op, "reverse", value)
+    if reverse and network.directions == 2:
+        raise ValueError(
+            f"{op}: reverse must go with one direction, got bidirectional weights. "
+            "Leave it out: the second of each pair already runs backwards."
+        )
+    return reverse
 
 
 def _check_dropout(op: str, value: Any, key: Any) -> tuple[float, Array | None]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_ops.core import sharding
+from jax_cudnn_ops.core.dtypes import promote
 from jax_cudnn_ops.ops.recurrent import reference
 from jax_cudnn_ops.ops.recurrent.reference import Cell, State
 from jax_cudnn_ops.ops.recurrent.weights import RNNWeights
@@ -22,7 +23,9 @@ class Stack:
     cell: Cell
     state_sizes: Any  # A `State` of them.
     batch_axis: int | None
+    reverse: bool
     dropout_rate: float
+    keeps_dtype: tuple[str | None, ...]  # The fields of a given state that come back in their own.
     layer: Callable[..., tuple[Array, State]]  # As `reference.layer`.
 
     def __call__(
@@ -42,13 +45,18 @@ class Stack:
         (steps, batch, _), directions = x.shape, len(layers[0])
         shape = len(layers), directions, batch
         if state is None:
-            state = jax.tree.map(lambda size: jnp.zeros((*shape, size), x.dtype), self.state_sizes)
-        starts = jax.tree.map(lambda s: s.reshape(*shape, s.shape[-1]), state)
+            starts = jax.tree.map(lambda size: jnp.zeros((*shape, size), x.dtype), self.state_sizes)
+        else:
+            starts = jax.tree.map(lambda s: s.reshape(*shape, s.shape[-1]), state)
         starts = self.cell.typed(starts, x.dtype)
         if lengths is not None:
             lengths = jnp.clip(lengths.reshape(batch), 0, steps)
             x = reference.zero_padding(x, lengths)
 
+        def in_order(array: Array) -> Array:
+            return reference._reverse(array, lengths) if self.reverse else array
+
+        x, resets = jax.tree.map(in_order, (x, resets))
         ends = []
         for index, layer in enumerate(layers):
             if index and key is not None:
@@ -64,7 +72,21 @@ class Stack:
                 has_run = steps > 0 if lengths is None else (lengths > 0)[None, :, None]
                 end = end._replace(c=jnp.where(has_run, self.cell.clipped(end.c), end.c))
             ends.append(end)
-        last = jax.tree.map(lambda *each: jnp.concatenate(each), *ends)
+        x, last = in_order(x), jax.tree.map(lambda *each: jnp.concatenate(each), *ends)
+        for name, given in state._asdict().items() if state else ():
+            if name in self.keeps_dtype and given is not None:
+                restored = _as_given(getattr(last, name), given, steps, lengths)
+                last = last._replace(**{name: restored})
         if self.batch_axis is None:
             return x[:, 0], jax.tree.map(lambda s: s[:, 0], last)
         return jnp.moveaxis(x, 1, self.batch_axis), last
+
+
+def _as_given(end: Array, given: Array, steps: int, lengths: Array | None) -> Array:
+    """`end` in the dtype of `given`, which a row with no steps returns unrounded."""
+    if not jnp.issubdtype(given.dtype, jnp.floating):
+        return end
+    if promote(end, given.dtype) == end.dtype:
+        return end.astype(given.dtype)
+    has_run = steps != 0 if lengths is None else (lengths > 0)[None, :, None]
+    return jnp.where(has_run, end.astype(given.dtype), given.reshape(end.shape))
