@@ -17,6 +17,7 @@ from benchmarks.cases import (
     reduction,
     resnet,
     sampling,
+    scan,
     softmax,
     sweep,
 )
@@ -28,6 +29,7 @@ FAMILIES = (
     layout,
     ctc,
     recurrent,
+    scan,
     convolution,
     pooling,
     norm,
