@@ -56,6 +56,14 @@ def test_the_photos_example_finds_the_warp(tmp_path):
     assert (tmp_path / "aligned_photos.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_cell_of_ones_own_learns_as_well_when_accelerated(tmp_path):
+    printed = run_example("own_cell", tmp_path, "--steps", "60", "--length", "32")
+    plain, accelerated = (figure(f"{name} loss", printed) for name in ("plain", "accelerated"))
+    assert plain < 0.05
+    assert accelerated == pytest.approx(plain, rel=0.2)
+    assert len(re.findall(r"[\d.]+ ms a step", printed)) == 2
+
+
 @pytest.mark.long
 def test_an_export_from_a_cpu_is_served(tmp_path):
     exported = run_example("export_and_serve", tmp_path, "export", "digits.jax", **ON_CPU)
