@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from support.harness import (
     assert_close,
     check_against_the_reference,
@@ -165,3 +166,16 @@ def test_a_16_bit_bias_keeps_the_form_that_xla_fuses_into_a_convolution(activati
     assert re.findall(r"stablehlo.add .*x(\w+)>", lower_for_cuda(f, x, bias)) == ["f16"]
     # In float16, a running sum of ones would stop at 2,048.
     assert_close(value_and_pullback(f, (x, bias), x)[1][1], 4096 * bias)
+
+
+def test_a_convolution_left_to_xla_is_the_plain_program():
+    def plain(x, w, bias):
+        y = lax.conv_general_dilated(x, w, [1], "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+        return jax.nn.relu(y + bias)
+
+    inputs = [normal(shape) for shape in [(2, 9, 8), (3, 8, 8), (8,)]]
+    ours, theirs = (
+        lower_for_cuda(partial(value_and_pullback, f), inputs, inputs[0])
+        for f in (partial(jco.conv, activation="relu"), plain)
+    )
+    assert ours == theirs

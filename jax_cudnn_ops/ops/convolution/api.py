@@ -90,7 +90,7 @@ def conv(
     def convolve(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Array:
         kernel = jnp.flip(kernel, range(len(shape))) if flip_kernel else kernel
         addends = [] if residual is None else [images.canonical(residual)]
-        addends += [] if bias is None else [with_rank(bias, x.ndim)]
+        addends += [] if bias is None else [bias]
         operands = [array.astype(dtype) for array in (x, kernel, *addends)]
         return primitives.fused(convolution, function, operands, context)
 

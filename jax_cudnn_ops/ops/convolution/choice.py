@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_cudnn_ops.core import Backend, Need, Shape, patches
 from jax_cudnn_ops.ops.common import sizes
-from jax_cudnn_ops.ops.convolution import stem
+from jax_cudnn_ops.ops.convolution import cudnn, stem
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 
 
@@ -40,7 +40,7 @@ def _slower_anywhere(case: Case) -> str | None:
     if is_stem and case.conv.groups == 1 and not case.is_transposed:
         return case.too_small(24)
     # XLA fuses two addends only if their sum is rounded twice.
-    is_aligned = case.conv.groups == 1 and case.kernel[-2] % 8 == case.kernel[-1] % 8 == 0
+    is_aligned = cudnn.is_aligned(case.conv, case.kernel, case.dtype)
     if case.addends == 2 and case.dtype.itemsize == 2 and is_aligned:
         return case.too_small(19)
     return _AS_FAST

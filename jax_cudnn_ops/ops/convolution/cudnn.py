@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn_ops.core import FLOAT32, Context, Options, accumulator
+from jax_cudnn_ops.core import FLOAT32, Context, Options, Shape, accumulator
 from jax_cudnn_ops.ops.common import windows
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.convolution import stem
@@ -27,10 +27,10 @@ def _uses_tensor_cores(conv: Convolution, dtype: np.dtype) -> bool:
     return dtype.itemsize == 2 or (dtype == FLOAT32 and conv.precision != lax.Precision.HIGHEST)
 
 
-def _is_aligned(conv: Convolution, kernel: Any) -> bool:
+def is_aligned(conv: Convolution, kernel: Shape, dtype: np.dtype) -> bool:
     """Whether the tensor cores take the arrays as they are. Those engines also fuse."""
-    has_whole_tiles = kernel.shape[-2] % 8 == kernel.shape[-1] % 8 == 0
-    return has_whole_tiles and conv.groups == 1 and _uses_tensor_cores(conv, kernel.dtype)
+    has_whole_tiles = kernel[-2] % 8 == kernel[-1] % 8 == 0
+    return has_whole_tiles and conv.groups == 1 and _uses_tensor_cores(conv, dtype)
 
 
 def solve_stem(
@@ -47,7 +47,7 @@ def solve_stem(
 def solve_fused(
     context: Context, x: Array, w: Array, *addends: Array, conv: Convolution, function: Activation
 ) -> Array | None:
-    if not _is_aligned(conv, w):
+    if not is_aligned(conv, w.shape, w.dtype):
         return None
     return solve(context, x, w, *addends, conv=conv, wanted="y", function=function)
 
@@ -142,7 +142,7 @@ def _workspace(conv: Convolution, wanted: str, kernel: Any, views: Sequence[View
     """Bytes for a plan to pad or transpose every tensor. An aligned one needs far less."""
     elements = sum(math.prod(v.dims) // v.dims[1] * (v.dims[1] + 7) for v in views)
     copies = _SCRATCH + elements * kernel.dtype.itemsize
-    if not _is_aligned(conv, kernel):
+    if not is_aligned(conv, kernel.shape, kernel.dtype):
         return copies
     return min(copies, _SPLIT_SUMS if wanted == "w" else _SCRATCH + 8 * kernel.size)
 

@@ -26,6 +26,7 @@ from jax_cudnn_ops.core import (
     spread,
 )
 from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.convolution import cudnn, reference
 from jax_cudnn_ops.ops.convolution.reference import ROLES, Convolution, by_role
 from jax_cudnn_ops.ops.pointwise.activation import activate, activation_tangent
@@ -42,8 +43,9 @@ def fused(
     conv: Convolution, function: Activation, operands: Sequence[Array], context: Context
 ) -> Array:
     """`function(conv(x, w) + addends)`. An addend has the result's shape, or is a bias."""
-    if len(operands) == 2 and function.kind == "identity":
+    if context.backend == "xla" or (len(operands) == 2 and function.kind == "identity"):
         return _unfused(context, *operands, conv=conv, function=function)
+    operands = [with_rank(a, operands[0].ndim) for a in operands]
     return _fused(*operands, conv=conv, function=function, context=context)
 
 
@@ -107,7 +109,8 @@ def _unfused(
     context: Context, x: Array, w: Array, *addends: Array, conv: Convolution, function: Activation
 ) -> Array:
     y = solve(conv, dict(x=x, w=w), context)
-    return activate(function, [y, *addends], y.dtype, context.if_cudnn_is_required)
+    terms = [with_rank(a, y.ndim) for a in (y, *addends)]
+    return activate(function, terms, y.dtype, context.if_cudnn_is_required)
 
 
 _FUSERS = [Backend("cudnn", run) for run in (cudnn.solve_stem, cudnn.solve_fused, _unfused)]
