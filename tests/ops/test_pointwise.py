@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.harness import assert_close, normal, value_and_pullback, wide, wide_dtypes
+from support.harness import (
+    assert_close,
+    lower_for_cuda,
+    normal,
+    value_and_pullback,
+    wide,
+    wide_dtypes,
+)
 from support.rows.pointwise import ACTIVATIONS, BINARIES
 from support.strategies import dtypes, shapes
 
@@ -73,3 +80,13 @@ def test_any_broadcast(op, shape, dtype, data):
     masks = hnp.arrays(bool, len(shape), elements=st.booleans(), fill=st.nothing())
     x, y = (normal(np.where(data.draw(masks), 1, shape), dtype, seed) for seed in range(2))
     assert_close(jax.jit(partial(jco.binary, op=op))(x, y), BINARIES[op](wide(x), wide(y)))
+
+
+def test_a_16_bit_product_has_no_casts_but_its_derivative_is_float32():
+    f = partial(jco.binary, op="mul", implementation="xla")
+    x, gate = np.array([300, -300, 1], "e"), np.ones(1, "e")
+    assert "f32" not in lower_for_cuda(f, x, gate)
+    # Each of the first two products would overflow.
+    assert value_and_pullback(f, (x, gate), abs(x))[1][1] == 1
+    assert jax.jvp(lambda x: f(x, gate), [gate * np.inf], [gate])[1] == 1
+    assert_close(jax.linear_transpose(lambda x: f(x, 2 * gate), x)(x)[0], 2 * x)

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
-from jax_cudnn_ops.core import FLOATS, Backend, Context, Op, accumulator, is_linear
+from jax_cudnn_ops.core import FLOATS, Backend, Context, Op, accumulator, is_linear, jvp_of
 from jax_cudnn_ops.ops.common import elementwise
 from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.reduction.primitives import broadcast_as, sum_as
@@ -57,12 +58,16 @@ def _evaluate(
     return functools.reduce(add, products)
 
 
+def _are_narrow(operands: Sequence[Array], dtype: np.dtype) -> bool:
+    return dtype in FLOATS and dtype.itemsize == 2 and all(x.dtype == dtype for x in operands)
+
+
 def is_narrow_bias(addends: Sequence[Array], dtype: np.dtype) -> bool:
     """Whether this is `x + bias` in 16 bits, which one rounding gets right without float32."""
-    if len(addends) != 2 or dtype not in FLOATS or dtype.itemsize > 2:
+    if len(addends) != 2 or not _are_narrow(addends, dtype):
         return False
     x, bias = addends
-    return x.dtype == bias.dtype == dtype and x.shape == jnp.broadcast_shapes(x.shape, bias.shape)
+    return x.shape == jnp.broadcast_shapes(x.shape, bias.shape)
 
 
 def add_narrow_bias(x: Array, bias: Array) -> Array:
@@ -70,9 +75,29 @@ def add_narrow_bias(x: Array, bias: Array) -> Array:
     return x + jnp.broadcast_to(bias.astype(accumulator(x.dtype)), x.shape).astype(x.dtype)
 
 
+@jax.custom_jvp
+def _narrow_product(x: Array, y: Array) -> Array:
+    """One product rounds once anyway. With casts around it, XLA splits the step's kernel in two."""
+    return x * y
+
+
+@functools.partial(_narrow_product.defjvp, symbolic_zeros=True)
+def _narrow_product_jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
+    """The derivative has sums, so it stays in float32."""
+    product = functools.partial(_widened, terms=((0, 1),), dtype=operands[0].dtype)
+    moving = tuple(None if isinstance(t, SymbolicZero) else t for t in tangents)
+    return _narrow_product(*operands), jvp_of(product, operands, moving)[1]
+
+
 def _reference(*operands: Array, terms: Terms, dtype: np.dtype) -> Array:
     if terms == ((0,), (1,)) and is_narrow_bias(operands, dtype):
         return add_narrow_bias(*operands)
+    if terms == ((0, 1),) and _are_narrow(operands, dtype):
+        return _narrow_product(*operands)
+    return _widened(*operands, terms=terms, dtype=dtype)
+
+
+def _widened(*operands: Array, terms: Terms, dtype: np.dtype) -> Array:
     wide = max([accumulator(dtype), *(x.dtype for x in operands)], key=lambda t: t.itemsize)
     values = [x.astype(wide) for x in operands]
     return _evaluate(terms, values, operator.add, operator.mul).astype(dtype)
