@@ -206,3 +206,13 @@ def test_long_axes(batch, size, cudnn):
     check_against_the_reference(partial(jco.affine_grid, size=size), [normal((batch, 2, 3))], 2e-3)
     inputs = [normal((batch, 2, 2, 1)), normal((batch, *size, 2))]
     check_against_the_reference(partial(jco.grid_sample, align_corners=True), inputs, 2e-3)
+
+
+def test_small_and_large_grids_agree():
+    f, batch = partial(jco.affine_grid, size=(40, 50), implementation="xla"), 300
+    theta, dy = normal((batch, 2, 3)), normal((batch, 40, 50, 2))
+    step = jax.jit(partial(value_and_pullback, f))
+    y, (gradient,) = step([theta], dy)
+    assert_close(step([theta[:2]], dy[:2]), [y[:2], [gradient[:2]]])
+    small, large = (lower_for_cuda(step, [theta[:n]], dy[:n]) for n in (2, batch))
+    assert small.count("stablehlo.reduce") < large.count("stablehlo.reduce")

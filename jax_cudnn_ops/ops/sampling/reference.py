@@ -18,6 +18,7 @@ PADDING_MODES = ("zeros", "border", "reflection")
 _SHARPNESS = -0.75  # Of the cubic kernel, as in PyTorch.
 FAR = 1e20  # Outside any image, and still finite when counted in pixels.
 _LONGEST_TABLE = 4096  # Points along an axis that the program may hold as a constant.
+_FEW_POINTS = 2**19  # Up to here, a grid's gradient takes longer to launch than to run.
 
 Tap = tuple[Array, Array]
 """A pixel's index along one axis, which is -1 outside the image, and its weight."""
@@ -44,7 +45,14 @@ def affine_grid(theta: Array, *, height: int, width: int) -> Array:
         return (2 * xp.arange(count, dtype=theta.dtype) - last) / xp.maximum(last, 1)
 
     xs, ys = spaced(width)[None, None, :, None], spaced(height)[None, :, None, None]
-    along_x, along_y, centre = jnp.unstack(theta[:, None, None], axis=-1)
+    theta, points = theta[:, None, None], theta.shape[0] * height * width
+    if isinstance(points, int) and points <= _FEW_POINTS:
+        # One product has one sum as its gradient. That saves launches, but leaves lanes idle.
+        column = jnp.arange(3)
+        basis = jnp.where(column == 0, xs[..., None], jnp.where(column == 1, ys[..., None], 1))
+        along_x, along_y, centre = jnp.unstack(theta * basis, axis=-1)
+        return along_x + along_y + centre
+    along_x, along_y, centre = jnp.unstack(theta, axis=-1)
     return along_x * xs + along_y * ys + centre
 
 
