@@ -36,6 +36,7 @@ from jax_cudnn_ops.ops.recurrent.api import gru, lstm, rnn
 from jax_cudnn_ops.ops.recurrent.weights import LSTMState, RNNWeights, init_rnn
 from jax_cudnn_ops.ops.reduction.api import arg_reduce, reduce
 from jax_cudnn_ops.ops.sampling.api import affine_grid, grid_sample
+from jax_cudnn_ops.ops.scan.api import linear_recurrence, scan
 from jax_cudnn_ops.ops.softmax import log_softmax, softmax
 from jax_cudnn_ops.rewrite import accelerate
 from jax_cudnn_ops.rewrite.explain import explain
@@ -78,6 +79,7 @@ __all__ = [
     "item_mean",
     "layer_norm",
     "lengths_to_paddings",
+    "linear_recurrence",
     "local_response_norm",
     "log_softmax",
     "lstm",
@@ -87,6 +89,7 @@ __all__ = [
     "reduce",
     "rms_norm",
     "rnn",
+    "scan",
     "softmax",
     "space_to_depth",
     "square",

@@ -17,10 +17,6 @@ def case(name: str, shape: tuple[int, ...], dtype: str, *contents, **options) ->
     return Case(name, *contents, widens=False, implementations=["auto"], **options)
 
 
-def our_scan(*args, **kwargs):
-    return jco.scan(*args, **kwargs)
-
-
 def associative(a: jax.Array, b: jax.Array, axis: int) -> jax.Array:
     def join(early, late):
         return early[0] * late[0], late[0] * early[1] + late[1]
@@ -54,7 +50,7 @@ def linear_case(*shape: int, dtype: str = "float32") -> Case:
         shape,
         dtype,
         draw,
-        step(lambda a, b: jco.linear_recurrence(a, b)),
+        step(jco.linear_recurrence),
         {"associative_scan": step(partial(associative, axis=1)), "lax.scan": step(sequential)},
         tolerance=1e-4,
         # The backward pass reads `a` and `h` too. That makes 8 arrays, or 5 with a fixed `a`.
@@ -86,7 +82,7 @@ def spiking_case(batch: int, steps: int, size: int) -> Case:
         (batch, steps, size),
         "float32",
         lambda: (normal(0, (steps, batch, size)), 0.2 + normal(1, (steps, batch, size)) / 2),
-        step(partial(neurons, our_scan)),
+        step(partial(neurons, jco.scan)),
         {"lax.scan": step(partial(neurons, lax.scan))},
         tolerance=2e-2,  # A rounding may flip a few spikes.
         read=3 / 2,  # The backward pass reads the currents again.
@@ -113,7 +109,7 @@ def advantage_case(batch: int, steps: int) -> Case:
         (batch, steps),
         "float32",
         draw,
-        partial(estimate, our_scan),
+        partial(estimate, jco.scan),
         {"lax.scan": partial(estimate, lax.scan)},
         read=1,
     )
@@ -145,7 +141,7 @@ def own_cell_case(batch: int, steps: int, size: int) -> Case:
         (batch, steps, size),
         "float32",
         draw,
-        step(partial(layer, our_scan)),
+        step(partial(layer, jco.scan)),
         {"lax.scan": step(partial(layer, lax.scan))},
         tolerance=TOLERANCES["float32"],
     )
@@ -182,7 +178,7 @@ def selective_case(batch: int, steps: int, channels: int, states: int) -> Case:
         (batch, steps, channels, states),
         "float32",
         draw,
-        step(partial(by_steps, our_scan)),
+        step(partial(by_steps, jco.scan)),
         {"associative_scan": step(at_once), "lax.scan": step(partial(by_steps, lax.scan))},
         tolerance=2e-4,
     )

@@ -5,7 +5,7 @@ from jax_cudnn_ops.core.arguments import Shape
 from jax_cudnn_ops.core.backend import XLA, Backend, Context, Need, choose, walk
 from jax_cudnn_ops.core.batch_axes import BatchAxes
 from jax_cudnn_ops.core.batch_op import BatchOp
-from jax_cudnn_ops.core.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, accumulator
+from jax_cudnn_ops.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, accumulator
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.functions import jvp_of, type_of
 from jax_cudnn_ops.core.primitive import Op, is_linear, linear_op, saveable, spread

@@ -113,7 +113,7 @@ def walk(
 
     If all refuse, it raises the last one's `UnsupportedError`, now with the op's name.
     """
-    limit, has_yielded = "there is no native kernel for this op", False
+    limit, has_yielded = f"there is no {context.backend} kernel for this op", False
     for backend in (b for b in backends if b.name in context.backends):
         try:
             if isinstance(backend.slower, str) and not context.is_required:
@@ -142,6 +142,7 @@ def choose(
     operands: Sequence[Array],
     *case: Any,
     sizes: Sequence[Any] = (),
+    takes_any_dtype: bool = False,
 ) -> Context:
     """Reads the options for one call of a public function, and finds the backends that suit it.
 
@@ -152,6 +153,7 @@ def choose(
         operands: the arrays whose shapes `explain` shows.
         *case: the arguments of each backend's `unsupported` and `slower`.
         sizes: those that the op takes beside its operands' shapes.
+        takes_any_dtype: whether its own rules alone say which operands suit a kernel.
     """
     options, names = settings.ambient.value, [backend.name for backend in backends]
     if implementation is not None:
@@ -172,7 +174,13 @@ def choose(
             return backend
         require_static([*sizes, *(size for x in operands for size in x.shape)])
         rules = [backend.unsupported]
-        for rule in [_nothing_to_gain(operands), *rules, backend.slower] if is_auto else rules:
+        if is_auto:
+            rules = [
+                None if takes_any_dtype else _nothing_to_gain(operands),
+                *rules,
+                backend.slower,
+            ]
+        for rule in rules:
             if reason := rule(*case) if callable(rule) else rule:
                 raise UnsupportedError(reason)
         return backend

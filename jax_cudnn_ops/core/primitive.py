@@ -93,10 +93,16 @@ class Op:
     def __call__(self, *operands: Any, context: Context, **params: Any) -> Any:
         if context.backend == "xla":
             return self.reference(*operands, **params)
-        leaves, tree = jax.tree.flatten(sharding.vary_together(operands))
+        leaves, tree = jax.tree.flatten(self._together(operands))
         trees = self._prepare(tuple(map(jax.typeof, leaves)), tree, context, **params)
         results = self.primitive.bind(*leaves, context=context, trees=trees, **params)
         return trees.results.unflatten(results)
+
+    def _together(self, operands: Any) -> Any:
+        return sharding.vary_together(operands)
+
+    def _needs_a_kernel(self, arrays: Sequence[Any]) -> bool:
+        return needs_a_kernel(arrays)
 
     @cached
     def _prepare(self, avals: Any, tree: Any, context: Context, **params: Any) -> Trees:
@@ -127,7 +133,7 @@ class Op:
         arrays = [*leaves, *self._abstract_eval(*leaves, context=context, trees=trees, **params)]
 
         def attempt(backend: Backend) -> tuple[str, ClosedJaxpr] | None:
-            if backend is self.fallback or not needs_a_kernel(arrays):
+            if backend is self.fallback or not self._needs_a_kernel(arrays):
                 return "xla", trace(self.reference, trees.operands, leaves, **params)[0]
             program, results = trace(backend.run, trees.operands, leaves, context, **params)
             if asks_gpu:
@@ -250,16 +256,22 @@ class Op:
     ) -> Any:
         return jvp_of(functools.partial(self.reference, **params), operands, tangents)[1]
 
-    def def_transpose(self, rule: Rule) -> Rule:
+    def def_transpose(self, rule: Rule, *, has_zeros: bool = False) -> Rule:
         """`rule(cotangent, operands, **params)` gives the cotangents of the linear operands.
 
-        Those come as their types, for which `is_linear` holds.
+        Those come as their types, for which `is_linear` holds. If the rule `has_zeros`, it gets
+        None for a cotangent that is zero.
         """
 
         def transpose(cotangents: Any, *leaves: Any, trees: Trees, **params: Any) -> list[Any]:
             if all(isinstance(y, ad.Zero) for y in cotangents):
                 return [None] * len(leaves)
-            dense = [jnp.asarray(ad.instantiate_zeros(y)) for y in cotangents]
+            dense = [
+                None
+                if has_zeros and isinstance(y, ad.Zero)
+                else jnp.asarray(ad.instantiate_zeros(y))
+                for y in cotangents
+            ]
             known = [x.aval if ad.is_undefined_primal(x) else jnp.asarray(x) for x in leaves]
             given = trees.results.unflatten(dense), trees.operands.unflatten(known)
             found = iter(jax.tree.leaves(rule(*given, **params)))

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jax_cudnn_ops.core import functions, patches, settings, sharding
 from jax_cudnn_ops.core.explanation import active_log, trace_with_records
-from jax_cudnn_ops.rewrite.rules import convolution, pooling
+from jax_cudnn_ops.rewrite.rules import convolution, pooling, scan
 
 _RULES = {**convolution.RULES, **pooling.RULES}
 # Other primitives hold code that may call no op, such as a kernel or a reduction's combiner.
@@ -46,7 +46,9 @@ def rewrite(jaxpr: Jaxpr) -> Jaxpr:
             continue
         is_constant = all(isinstance(x, Literal) or x in constants for x in eqn.invars)
         constants.update(eqn.outvars if is_constant and eqn.invars else ())
-        if eqn.primitive.name not in _RULES:
+        if eqn.primitive.name == "scan":
+            eqns.append(scan.replace(eqn) or _enter(eqn))
+        elif eqn.primitive.name not in _RULES:
             eqns.append(_enter(eqn))
         elif is_constant:  # XLA folds it. Flax counts a window's pixels so.
             eqns.append(eqn)

@@ -58,6 +58,12 @@ float FastSigmoid(float x) {
   return y;
 }
 
+// Good to two units in the last place, as XLA's own is, and with no branch.
+inline float FastDivide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Good to 11 bits, as TF32 is.
 float CoarseTanh(float x) {
 #if __CUDA_ARCH__ >= 750
@@ -89,6 +95,17 @@ void AwaitCount(const int* counter, int least) {
   for (int count;; __nanosleep(100)) {
     asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
     if (count >= least) return;
+  }
+}
+
+// The same for blocks that all run at once, and wait only briefly. The count may wrap around.
+inline void Arrive(unsigned* counter) {
+  asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+inline void AwaitArrivals(const unsigned* counter, unsigned least) {
+  for (unsigned count = least - 1; int(count - least) < 0;) {
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   }
 }
 

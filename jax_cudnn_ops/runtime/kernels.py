@@ -19,7 +19,10 @@ THREADS = 256
 
 _MOST_BLOCKS = 2**31 - 1
 _NARROW_INDICES = 2**31 - 2**12  # Leaves room for the threads that pad the last block.
-_TYPES = {
+TYPES = {
+    "bool": "bool",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
     "bfloat16": "BFloat16",
     "float16": "Half",
     "float32": "float",
@@ -27,6 +30,9 @@ _TYPES = {
     "uint8": "unsigned char",
     "uint16": "unsigned short",
     "uint32": "unsigned",
+    "uint64": "unsigned long long",
+    "int8": "signed char",
+    "int16": "short",
     "int32": "int",
     "int64": "long long",
 }
@@ -40,7 +46,9 @@ def launch(
     blocks: int,
     threads: int = THREADS,
     cluster: int = 1,
+    is_cooperative: bool = False,
     tilings: Sequence[Mapping[str, Any]] = (),
+    generated: str = "",
     **constants: Any,
 ) -> list[Any]:
     """Runs the kernel of `<path>.cu`, which has the file's name, and returns its outputs.
@@ -50,7 +58,10 @@ def launch(
     An output that is an array is updated. None is an argument that the kernel will not touch.
 
     The source gets `kThreads` and `constants` where it includes `"constants"`. A name that starts
-    with `k` is a value, and any other a type. A string is C++.
+    with `k` is a value, and any other a type. A string is C++. It gets the text `generated` where it
+    includes that word.
+
+    All blocks of a launch that `is_cooperative` run at once, so they may wait for one another.
 
     Each of `tilings` gives other `blocks`, and other values for some constants. The GPU times them
     all on arbitrary data, and keeps the fastest.
@@ -73,8 +84,10 @@ def launch(
         path.rpartition("/")[2],
         _specialised(path, tilings, kThreads=threads, **constants),
     )
+    source = source.replace('#include "generated"', generated)
     grid: dict[str, Any] = dict(blocks=blocks, threads=threads, cluster=cluster)
     grid |= dict(tilings=other_blocks) if tilings else {}
+    grid |= dict(cooperative=True) if is_cooperative else {}
     step = Step("kernel", views, dict(name=name, entry=name, source=source, **grid))
     aliases = tuple(enumerate(updated, len(operands)))
     found = iter(custom_call.run([step], [*operands, *updated.values()], results, aliases=aliases))
@@ -102,7 +115,7 @@ def enumerator(enum: str, name: str) -> str:
 def _specialised(path: str, tilings: Sequence[Mapping[str, Any]], **constants: Any) -> str:
     def declaration(key: str, value: Any) -> str:
         if isinstance(value, np.dtype):
-            value = _TYPES[value.name]
+            value = TYPES[value.name]
         elif isinstance(value, bool):
             value = str(value).lower()
         return f"constexpr auto {key} = {value};" if key[0] == "k" else f"using {key} = {value};"
@@ -129,8 +142,8 @@ def _with_headers(file: str) -> str:
             if not (include := re.fullmatch(r'#include "(.+)"', line)):
                 lines.append(line.partition("//")[0].strip())  # The source travels in every call.
                 continue
-            if include[1] == "constants":
-                lines += ['#line 1 "constants"', line]
+            if include[1] in ("constants", "generated"):
+                lines += [f'#line 1 "{include[1]}"', line]
             elif include[1] not in seen:
                 lines.append(read(include[1]))
             lines.append(f'#line {number + 1} "jax_cudnn_ops/{file}"')

@@ -44,7 +44,7 @@ def _lower_call(ctx, *operands, **params):
 
 def _run(program, *operands):
     results = [
-        jnp.full(r["elements"], 255 if "int" in r["dtype"] else np.nan, r["dtype"])
+        jnp.full(r["elements"], np.array(255 if "int" in r["dtype"] else np.nan).astype(r["dtype"]))
         for r in program["buffers"][len(operands) :]
     ]
     buffers, notes = [*operands, *results], {}

@@ -8,6 +8,7 @@
 #include <ucontext.h>
 
 #define __global__
+#define __forceinline__ inline
 #define __launch_bounds__(...)
 
 struct alignas(8) uint2 {
@@ -167,6 +168,8 @@ template <typename T> T min(T a, T b) { return a < b ? a : b; }
 template <typename T> T max(T a, T b) { return a < b ? b : a; }
 template <typename T> T __ldg(const T* from) { return *from; }
 template <typename T> T __ldcs(const T* from) { return *from; }
+template <typename T> T __ldcg(const T* from) { return *from; }
+template <typename T> T rsqrt(T x) { return 1 / sqrt(x); }
 template <typename T> void __stcs(T* to, T x) { *to = x; }
 // clang-format on
 
@@ -204,6 +207,7 @@ unsigned NarrowPair(T, float low, float high) {
 }
 
 inline float FastSigmoid(float x) { return 1 / (1 + expf(-x)); }
+inline float FastDivide(float a, float b) { return a / b; }
 inline float CoarseTanh(float x) { return tanhf(x); }
 inline float RoundToTf32(float x) {
   return x != x ? x : __int_as_float((__builtin_bit_cast(unsigned, x) + 0x1000) & ~0x1fff);
@@ -218,6 +222,10 @@ Layout& SharedMemory() {
 inline void PrefetchToL2(const void*) {}
 inline int Increment(int* counter) { return (*counter)++; }
 inline void AwaitCount(const int* counter, int least) {
+  while (*counter < least) simulator::Yield();
+}
+inline void Arrive(unsigned* counter) { ++*counter, ++simulator::progress; }
+inline void AwaitArrivals(const unsigned* counter, unsigned least) {
   while (*counter < least) simulator::Yield();
 }
 

@@ -67,10 +67,14 @@ def _run(function, grid, *tensors):
     return [x[MARGIN:-MARGIN] for x in buffers]
 
 
-def launch(tensors, *, name, entry, source, blocks, threads, cluster, tilings=()):
+def launch(
+    tensors, *, name, entry, source, blocks, threads, cluster, tilings=(), cooperative=False
+):
     """Returns each tensor as the kernel leaves it. Of several tilings, it takes the last."""
     function = _compile(f"#define ENTRY {entry}\n#define TILING {len(tilings)}\n{source}")
-    run = functools.partial(_run, function, ([blocks, *tilings][-1], threads, cluster))
+    together = blocks if cooperative else cluster
+    assert together <= 16, "the simulator runs few blocks at once"
+    run = functools.partial(_run, function, ([blocks, *tilings][-1], threads, together))
     raw = [x.view(np.uint8) for x in tensors]  # A callback's thread does not see `enable_x64`.
     found = jax.pure_callback(run, raw, *raw, vmap_method="sequential")
     return [y.view(x.dtype) for x, y in zip(tensors, found, strict=True)]

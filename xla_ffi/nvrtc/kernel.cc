@@ -21,13 +21,15 @@ struct Argument {
 };
 
 // The source defines the function `entry`, whose arguments are the tensors. One launch takes all
-// groups.
+// groups, unless it is cooperative: then all its blocks must run at once.
 class KernelPlan : public Plan {
  public:
   KernelPlan(const PlanRequest& request, int64_t tiling, int64_t blocks)
       : blocks_(blocks),
         threads_(Integer(request.parameters.at("threads"), 1, 1024)),
-        cluster_(Integer(request.parameters.at("cluster"), 1, 16)) {
+        cluster_(Integer(request.parameters.at("cluster"), 1, 16)),
+        is_cooperative_(request.parameters.value("cooperative", false)) {
+    Require(!is_cooperative_ || cluster_ == 1, "a cooperative launch has no clusters");
     Require(blocks_ % cluster_ == 0, "the blocks make whole clusters");
     for (const View& tensor : request.tensors) element_bytes_.push_back(tensor.type.bytes);
     if (cluster_ > 1 && ComputeCapability() < 90) {
@@ -42,6 +44,7 @@ class KernelPlan : public Plan {
     const std::string entry = request.parameters.value("entry", "kernel");
     JCO_DRIVER(cuModuleGetFunction, &function_, module, entry.c_str());
     if (cluster_ > 1) RequireRoomForACluster();
+    if (is_cooperative_) RequireRoomForAllBlocks();
   }
 
   void Run(const Launch& launch) const override {
@@ -49,11 +52,11 @@ class KernelPlan : public Plan {
   }
 
   void RunGroups(Launch launch, const Groups& groups) const override {
-    constexpr int64_t kMostAtOnce = 65'535;
+    const int64_t most_at_once = is_cooperative_ ? 1 : 65'535;
     std::vector<Argument> arguments(launch.tensors.size());
     std::vector<void*> addresses;
     for (Argument& argument : arguments) addresses.push_back(&argument);
-    for (int64_t first = 0; first < groups.count; first += kMostAtOnce) {
+    for (int64_t first = 0; first < groups.count; first += most_at_once) {
       for (size_t i = 0; i < arguments.size(); ++i) {
         const int64_t stride = groups.byte_strides[i];
         arguments[i] = {static_cast<char*>(launch.tensors[i]) + first * stride,
@@ -61,7 +64,7 @@ class KernelPlan : public Plan {
       }
       CUlaunchAttribute attribute;
       const CUlaunchConfig config =
-          Configure(std::min(groups.count - first, kMostAtOnce), launch.stream, attribute);
+          Configure(std::min(groups.count - first, most_at_once), launch.stream, attribute);
       JCO_DRIVER(cuLaunchKernelEx, &config, function_, addresses.data(), nullptr);
     }
   }
@@ -70,9 +73,30 @@ class KernelPlan : public Plan {
   // The result points to `attribute`.
   CUlaunchConfig Configure(unsigned groups, CUstream stream, CUlaunchAttribute& attribute) const {
     attribute = {};
-    attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attribute.value.clusterDim = {cluster_, 1, 1};
-    return {blocks_, groups, 1, threads_, 1, 1, 0, stream, &attribute, cluster_ > 1};
+    if (is_cooperative_) {
+      attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+      attribute.value.cooperative = 1;
+    } else {
+      attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      attribute.value.clusterDim = {cluster_, 1, 1};
+    }
+    const bool has_attribute = is_cooperative_ || cluster_ > 1;
+    return {blocks_, groups, 1, threads_, 1, 1, 0, stream, &attribute, has_attribute};
+  }
+
+  void RequireRoomForAllBlocks() const {
+    CUdevice device;
+    int can_cooperate, multiprocessors, blocks_in_each;
+    JCO_DRIVER(cuCtxGetDevice, &device);
+    JCO_DRIVER(cuDeviceGetAttribute, &can_cooperate, CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH,
+               device);
+    JCO_DRIVER(cuDeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+               device);
+    JCO_DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks_in_each, function_, threads_,
+               0);
+    if (!can_cooperate || int64_t{multiprocessors} * blocks_in_each < blocks_) {
+      throw Unsupported("this GPU does not run " + std::to_string(blocks_) + " blocks at once");
+    }
   }
 
   void RequireRoomForACluster() const {
@@ -90,6 +114,7 @@ class KernelPlan : public Plan {
   }
 
   unsigned blocks_, threads_, cluster_;
+  bool is_cooperative_;
   std::vector<int64_t> element_bytes_;
   // Outlives the module, since debugging tools may read it late.
   std::shared_ptr<const std::string> binary_;
@@ -140,9 +165,13 @@ std::unique_ptr<Plan> PlanFastest(const PlanRequest& request, const std::vector<
 std::unique_ptr<Plan> PlanKernel(const PlanRequest& request) {
   constexpr int64_t kMostBlocks = (int64_t{1} << 31) - 1;
   const Json& parameters = request.parameters;
-  AllowFields(parameters, {"name", "entry", "source", "blocks", "threads", "cluster", "tilings"});
+  AllowFields(parameters, {"name", "entry", "source", "blocks", "threads", "cluster", "cooperative",
+                           "tilings"});
   auto blocks = Integers(parameters.value("tilings", Json::array()), 1, kMostBlocks);
   Require(blocks.size() < 16, "a kernel has few tilings");
+  // Blocks that wait for one another would wait for ever on arbitrary data.
+  Require(blocks.empty() || !parameters.value("cooperative", false),
+          "a cooperative launch is not timed");
   blocks.insert(blocks.begin(), Integer(parameters.at("blocks"), 1, kMostBlocks));
   if (blocks.size() > 1) return PlanFastest(request, blocks);
   return std::make_unique<KernelPlan>(request, 0, blocks[0]);

@@ -44,6 +44,8 @@ Program::Step Program::ParseStep(const Json& step) const {
     const int64_t offset = Integer(places[i].at("offset"), 0, kMaxElements);
     const BufferType& buffer = buffers_[index];
     Require(views[i].type.xla == buffer.element.xla, "a tensor has the dtype of its buffer");
+    Require(views[i].type.is_for_cudnn || !UsesCudnn(plan.at("routine")),
+            "a tensor has a dtype that cuDNN lacks");
     Require(offset + views[i].Span() <= buffer.elements, "a tensor lies inside its buffer");
     bindings.push_back({index, offset * buffer.element.bytes, views[i].alignment});
   }

@@ -19,6 +19,7 @@ struct ElementType {
   XLA_FFI_DataType xla;
   cudnnDataType_t cudnn;
   int64_t bytes;
+  bool is_for_cudnn = true;  // Otherwise only our own kernels take it.
 };
 
 JCO_DEFINE_DESCRIPTOR(Tensor)

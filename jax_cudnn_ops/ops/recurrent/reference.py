@@ -68,8 +68,10 @@ def all_forward(
 ) -> tuple[Array, State]:
     """A `layer` from a `run` of all directions forward, the second on reversed rows."""
     is_paired = len(weights.w_hh) == 2
-    ys, last = run(jnp.stack([x, _reverse(x, lengths)]) if is_paired else x[None], state, weights)
-    y = jnp.concatenate([ys[0], _reverse(ys[1], lengths)], -1) if is_paired else ys[0]
+    ys, last = run(
+        jnp.stack([x, reverse_rows(x, lengths)]) if is_paired else x[None], state, weights
+    )
+    y = jnp.concatenate([ys[0], reverse_rows(ys[1], lengths)], -1) if is_paired else ys[0]
     return zero_padding(y, lengths), last
 
 
@@ -87,7 +89,7 @@ def scan(
         return jnp.matmul(x, w.T, precision=cell.precision)
 
     # Gates are cheap to recompute, and keeping them would double the memory.
-    update = jax.checkpoint(functools.partial(_update, cell), prevent_cse=False)
+    advance = jax.checkpoint(functools.partial(update, cell), prevent_cse=False)
 
     def step(old: State, inputs: tuple[Array, Array | None, Array | None]) -> tuple[State, Array]:
         from_x, is_live, is_reset = inputs
@@ -102,10 +104,10 @@ def scan(
         if cell.kind == "gru":
             *x_rz, x_n = jnp.split(from_x, 3, 1)
             *h_rz, h_n = jnp.split(from_h + b_hh[None], 3, 1)
-            new = update(jnp.stack([*map(jnp.add, x_rz, h_rz), x_n, h_n], 1), state.h)
+            new = advance(jnp.stack([*map(jnp.add, x_rz, h_rz), x_n, h_n], 1), state.h)
         else:
             shape = from_x.shape[0], cell.gates, w_hh.shape[0] // cell.gates
-            new = update((from_x + from_h).reshape(shape), state.c)
+            new = advance((from_x + from_h).reshape(shape), state.c)
         new = new if w_hr is None else new._replace(h=linear(new.h, w_hr))
         if is_live is not None:
             new = jax.tree.map(functools.partial(jnp.where, is_live[:, None]), new, old)
@@ -130,7 +132,7 @@ def _read_jvp(primals: Any, tangents: Any) -> Any:
     return _read(*primals), jax.tree.map(lambda t, w: t.astype(w.dtype), tangents[1], primals[0])
 
 
-def _update(cell: Cell, gates: Array, kept: Array | None) -> State:
+def update(cell: Cell, gates: Array, kept: Array | None) -> State:
     """`gates` is `(B, gates, size)`. A GRU's last gate comes in two parts."""
     dtype, wide = gates.dtype, accumulator(gates.dtype)
     values = [x.astype(wide) for x in (*jnp.unstack(gates, axis=1), kept) if x is not None]
@@ -159,7 +161,7 @@ def zero_padding(x: Array, lengths: Array | None) -> Array:
     return x if is_live is None else jnp.where(is_live[..., None], x, 0)
 
 
-def _reverse(x: Array, lengths: Array | None) -> Array:
+def reverse_rows(x: Array, lengths: Array | None) -> Array:
     """Reverses each row within its length, and leaves its padding in place."""
     if lengths is None or x.size == 0:
         return x[::-1]

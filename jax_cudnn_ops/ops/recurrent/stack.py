@@ -54,7 +54,7 @@ class Stack:
             x = reference.zero_padding(x, lengths)
 
         def in_order(array: Array) -> Array:
-            return reference._reverse(array, lengths) if self.reverse else array
+            return reference.reverse_rows(array, lengths) if self.reverse else array
 
         x, resets = jax.tree.map(in_order, (x, resets))
         ends = []

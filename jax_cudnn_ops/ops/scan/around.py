@@ -1,0 +1,85 @@
+"""What XLA computes of a scan, for all steps at once, before the kernel and after it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_ops.core import accumulator
+from jax_cudnn_ops.ops.scan.graph import Equation, Kind, Value, evaluate
+from jax_cudnn_ops.ops.scan.loop import Loop
+from jax_cudnn_ops.ops.scan.plan import is_contraction, linear_operands
+
+
+class AllSteps:
+    """The body's values. One that changes from step to step has an axis for the steps."""
+
+    def __init__(self, loop: Loop, known: Mapping[Value, Array], *, is_typed: bool = False) -> None:
+        """Unless it `is_typed`, it ignores the shardings that the body was traced with."""
+        self.loop, self.known, self.is_typed = loop, dict(known), is_typed
+        self.totals: dict[Value, Array] = {}
+
+    def __call__(self, values: Sequence[Value]) -> list[Array]:
+        return evaluate(values, self.known, self.apply)
+
+    def axis(self, value: Value) -> int | None:
+        return None if value.kind <= Kind.FIXED else min(self.loop.axis, len(value.shape))
+
+    def stacked(self, value: Value) -> Array:
+        """With an axis for the steps, even if it is the same in all."""
+        (x,) = self([value])
+        if value.kind > Kind.FIXED:
+            return x
+        return jnp.moveaxis(lax.broadcast(x, [self.loop.length]), 0, min(self.loop.axis, x.ndim))
+
+    def apply(self, equation: Equation, *operands: Array) -> list[Array]:
+        bind = functools.partial(self._bind, equation)
+        if equation.results[0].kind <= Kind.FIXED:
+            return bind(*operands)
+        axes = tuple(map(self.axis, equation.operands)), list(map(self.axis, equation.results))
+        return jax.vmap(bind, *axes)(*operands)
+
+    def _bind(self, equation: Equation, *operands: Array, **changes: Any) -> list[Array]:
+        if self.is_typed:
+            return equation.bind_in_context(*operands)
+        plain = {name: None for name in ("sharding", "out_sharding") if name in equation.eqn.params}
+        return equation.bind(*operands, **plain, **changes)
+
+    def total(self, value: Value) -> Array:
+        """The sum over the steps, in float32 or wider."""
+        if value not in self.totals:
+            self.totals[value] = self._total(value).astype(accumulator(value.dtype))
+        return self.totals[value]
+
+    def _total(self, value: Value) -> Array:
+        wide = accumulator(value.dtype)
+        if value.kind <= Kind.FIXED:
+            return self([value])[0].astype(wide) * self.loop.length
+        if value.maker and (linear := linear_operands(value)):
+            operands = [
+                self.total(x) if x in linear else self([x])[0].astype(wide) for x in value.operands
+            ]
+            return self._bind(value.maker, *operands)[value.maker.results.index(value)]
+        if value.maker and is_contraction(value):
+            contracted, batch = value.params["dimension_numbers"]
+            steps = [self.axis(x) or 0 for x in value.operands]
+            contracted, batch = (
+                [
+                    tuple(int(axis + (axis >= at)) for axis in axes)
+                    for axes, at in zip(pair, steps, strict=True)
+                ]
+                for pair in (contracted, batch)
+            )
+            numbers = (
+                tuple((at, *axes) for at, axes in zip(steps, contracted, strict=True)),
+                tuple(batch),
+            )
+            changes = dict(dimension_numbers=numbers, preferred_element_type=wide)
+            # XLA would fold a transposition of one operand into the product, and transpose the other.
+            return self._bind(
+                value.maker, *lax.optimization_barrier(self(value.operands)), **changes
+            )[0]
+        return self([value])[0].sum(self.axis(value), wide)

@@ -1,0 +1,276 @@
+"""A scan's body as a graph of values, with its calls inlined and each value's kind known."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from jax_cudnn_ops.core import Shape, accumulator, type_of
+from jax_cudnn_ops.core.explanation import equations
+from jax_cudnn_ops.ops.scan import operations
+from jax_cudnn_ops.ops.scan.loop import Loop
+
+_CALLS = {"jit", "closed_call"}
+_CALLS_WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "remat2"}
+_numbers = itertools.count()
+
+
+class Kind(enum.IntEnum):
+    """What a value depends on. One that is made of others has the greatest of their kinds."""
+
+    CONSTANT = enum.auto()  # No operand of the loop.
+    FIXED = enum.auto()
+    STEPWISE = enum.auto()
+    RECURRENT = enum.auto()
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    aval: Any
+    kind: Kind
+    maker: "Equation | None" = None
+    constant: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def op(self) -> str | None:
+        return self.maker and self.maker.name
+
+    @property
+    def operands(self) -> Sequence["Value"]:
+        return self.maker.operands if self.maker else ()
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.maker.eqn.params if self.maker else {}
+
+
+@dataclasses.dataclass(eq=False)
+class Equation:
+    eqn: JaxprEqn
+    operands: Sequence[Value]
+    results: Sequence[Value] = ()
+    number: int = dataclasses.field(default_factory=_numbers.__next__)  # Above its operands'.
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def bind(self, *operands: Array, **changes: Any) -> list[Array]:
+        primitive = self.eqn.primitive
+        found = primitive.bind(*operands, **primitive.get_bind_params(self.eqn.params | changes))
+        return found if primitive.multiple_results else [found]
+
+    def bind_in_context(self, *operands: Array) -> list[Array]:
+        with self.eqn.ctx.manager:
+            return self.bind(*operands)
+
+
+class Graph:
+    """The body of `loop`.
+
+    One that is `differentiable` keeps the calls that bring their own derivatives. Otherwise only
+    what is computed matters, and the types lose their shardings. `counters` numbers the carries
+    whose value in each step is known beforehand.
+    """
+
+    def __init__(self, loop: Loop, *, differentiable: bool, counters: Sequence[int] = ()) -> None:
+        self.is_differentiable = differentiable
+        kinds = Kind.FIXED, Kind.RECURRENT, Kind.STEPWISE
+        self.consts, self.carry, self.xs = (
+            [Value(aval, kind) for aval in avals]
+            for avals, kind in zip(loop.types, kinds, strict=True)
+        )
+        for number in counters:
+            self.carry[number].kind = Kind.STEPWISE
+        self.state_size = max((x.size for x in self.carry), default=0)
+        self.next, self.ys = loop.results(self._inline(loop.body, self.inputs))
+        self.equations = ancestors(self.outputs)
+        operands = (x for equation in self.equations for x in equation.operands)
+        self.uses = collections.Counter([*operands, *self.outputs])
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [*self.consts, *self.carry, *self.xs]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [*self.next, *self.ys]
+
+    def _inline(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
+        jaxpr, consts = (
+            (closed.jaxpr, closed.consts) if isinstance(closed, ClosedJaxpr) else (closed, ())
+        )
+        values = dict(zip(jaxpr.invars, operands, strict=True))
+        for var, const in zip(jaxpr.constvars, consts, strict=True):
+            values[var] = Value(var.aval, Kind.CONSTANT, constant=const)
+
+        def read(atom: Any) -> Value:
+            is_literal = isinstance(atom, Literal)
+            return (
+                Value(atom.aval, Kind.CONSTANT, constant=atom.val) if is_literal else values[atom]
+            )
+
+        for eqn in jaxpr.eqns:
+            results = self._add(eqn, list(map(read, eqn.invars)))
+            values.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _call(self, f: Callable[..., Any], *operands: Value) -> list[Value]:
+        types = [x.aval if self.is_differentiable else type_of(x) for x in operands]
+        return self._inline(jax.make_jaxpr(f)(*types), operands)
+
+    def _add(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        name, kind = eqn.primitive.name, max((x.kind for x in operands), default=Kind.CONSTANT)
+        if name in _CALLS or (name in _CALLS_WITH_RULES and not self.is_differentiable):
+            return self._inline(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"], operands)
+        if name == "dot_general" and (parts := self._split_product(eqn, operands)):
+            return parts
+        if not self.is_differentiable and (simpler := self._simplify(eqn, operands, kind)):
+            return simpler
+        equation = Equation(eqn, operands)
+        equation.results = [Value(var.aval, kind, equation) for var in eqn.outvars]
+        return equation.results
+
+    def _simplify(self, eqn: JaxprEqn, operands: list[Value], kind: Kind) -> Sequence[Value] | None:
+        name, params = eqn.primitive.name, eqn.params
+        if name in operations.IDENTITIES or _keeps_its_bits(eqn):
+            return operands
+        if name in operations.UNSET:
+            return self._call(lambda: jnp.zeros((aval := eqn.outvars[0].aval).shape, aval.dtype))
+        if kind <= Kind.FIXED:
+            return None
+        if name == "dot_general" and is_thin(eqn, self.state_size):
+            return self._call(functools.partial(_sum_of_products, eqn), *operands)
+        if name == "cond" and is_cheap(eqn):
+            index, *rest = operands
+            cases = zip(*(self._inline(branch, rest) for branch in params["branches"]), strict=True)
+            return [self._call(lax.select_n, index, *each)[0] for each in cases]
+        return None
+
+    def _split_product(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value] | None:
+        """`concatenate([x, h]) @ W` as a sum of two products, of which one can leave the loop."""
+        contracted, _ = eqn.params["dimension_numbers"]
+        for side, (joined, weight) in enumerate([operands, operands[::-1]]):
+            if joined.op != "concatenate" or tuple(contracted[side]) != (
+                joined.params["dimension"],
+            ):
+                continue
+            if (
+                weight.kind > Kind.FIXED
+                or len({x.kind == Kind.RECURRENT for x in joined.operands}) < 2
+            ):
+                continue
+            sizes = [x.shape[contracted[side][0]] for x in joined.operands]
+            product = functools.partial(_product_of_parts, Equation(eqn, ()), side, sizes)
+            return self._call(product, weight, *joined.operands)
+        return None
+
+
+def _product_of_parts(
+    dot: Equation, side: int, sizes: list[int], weight: Array, *parts: Array
+) -> Array:
+    (axis,) = dot.eqn.params["dimension_numbers"][0][1 - side]
+    pairs = zip(parts, lax.split(weight, sizes, axis), strict=True)
+    return functools.reduce(
+        lax.add, (dot.bind(*(pair[::-1] if side else pair))[0] for pair in pairs)
+    )
+
+
+def _keeps_its_bits(eqn: JaxprEqn) -> bool:
+    """`jax.checkpoint` adds such a rounding to what it saves."""
+    if eqn.primitive.name != "reduce_precision":
+        return False
+    info = jnp.finfo(eqn.outvars[0].aval.dtype)
+    return eqn.params["exponent_bits"] >= info.nexp and eqn.params["mantissa_bits"] >= info.nmant
+
+
+def is_thin(dot: JaxprEqn, state_size: int) -> bool:
+    """Whether a product has no more terms than the state has elements, as an outer one may."""
+    (contracted, _), _ = dot.params["dimension_numbers"]
+    terms = math.prod(dot.invars[0].aval.shape[axis] for axis in contracted)
+    return terms * math.prod(dot.outvars[0].aval.shape) <= state_size
+
+
+def _sum_of_products(dot: JaxprEqn, lhs: Array, rhs: Array) -> Array:
+    """With the axes in the order of the larger factor, which is likely that of the state."""
+    contracted, batch = dot.params["dimension_numbers"]
+    names = [[(side, axis) for axis in range(x.ndim)] for side, x in enumerate((lhs, rhs))]
+    for left, right in zip((*contracted[0], *batch[0]), (*contracted[1], *batch[1]), strict=True):
+        names[1][right] = names[0][left]
+    summed = [names[0][axis] for axis in contracted[0]]
+    kept = [
+        n
+        for n in dict.fromkeys([*(names[0][a] for a in batch[0]), *names[0], *names[1]])
+        if n not in summed
+    ]
+    order = list(dict.fromkeys([*names[rhs.size > lhs.size], *kept])) if summed else kept
+    dtype = dot.outvars[0].aval.dtype
+
+    def aligned(x: Array, own: list[Any]) -> Array:
+        x = x.astype(accumulator(dtype)).transpose([own.index(n) for n in order if n in own])
+        return lax.expand_dims(x, [axis for axis, n in enumerate(order) if n not in own])
+
+    terms = aligned(lhs, names[0]) * aligned(rhs, names[1])
+    sums = terms.sum(list(map(order.index, summed)), terms.dtype) if summed else terms
+    return sums.transpose([[n for n in order if n in kept].index(n) for n in kept]).astype(dtype)
+
+
+def is_cheap(eqn: JaxprEqn) -> bool:
+    """Whether it is elementwise or structural, or a call or a choice of such equations."""
+    allowed = {*operations.CHEAP, *_CALLS, *_CALLS_WITH_RULES, "cond"}
+    inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in equations(jaxpr))
+    return all(each.primitive.name in allowed for each in (eqn, *inner))
+
+
+def ancestors(values: Iterable[Value], known: Any = ()) -> list[Equation]:
+    """The equations that make `values` from those that are `known`, in order."""
+    found: set[Equation] = set()
+    pending = list(values)
+    while pending:
+        if (value := pending.pop()) not in known and value.maker and value.maker not in found:
+            found.add(value.maker)
+            pending += value.operands
+    return sorted(found, key=lambda equation: equation.number)
+
+
+def evaluate(
+    values: Sequence[Value],
+    known: dict[Value, Array],
+    apply: Callable[..., list[Array]] = Equation.bind_in_context,
+) -> list[Array]:
+    """Computes `values` by `apply(equation, *operands)`, and adds to `known` on the way."""
+
+    def read(value: Value) -> Array:
+        return known[value] if value.constant is None else value.constant
+
+    for equation in ancestors(values, known):
+        results = apply(equation, *map(read, equation.operands))
+        for value, array in zip(equation.results, results, strict=True):
+            known.setdefault(value, array)
+    return [jnp.asarray(read(value)) for value in values]
+
+
+def is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, np.inexact)

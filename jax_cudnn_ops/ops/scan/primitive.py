@@ -1,0 +1,188 @@
+"""The primitive of a scan, and its rules. Each gives the same primitive another `Loop`."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn, unmapped_aval
+from jax.interpreters import partial_eval
+
+from jax_cudnn_ops.core import (
+    Backend,
+    Context,
+    Op,
+    functions,
+    is_linear,
+    jvp_of,
+    saveable,
+    settings,
+    spread,
+)
+from jax_cudnn_ops.core.backend import require_static
+from jax_cudnn_ops.core.vjp import over_groups
+from jax_cudnn_ops.ops.scan import derivative, native, plan
+from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, in_runs, reference, run_size
+
+BACKENDS = [Backend("native", native.run, native.unsupported, native.slower)]
+_RUN = 8  # The steps that a backward pass computes again from one saved state.
+_MOST_UNROLLED = 64  # Equations in the body of such a loop.
+
+
+class _Scan(Op):
+    """Its body was traced for its operands' own types, which may be any."""
+
+    def _together(self, operands: Any) -> Any:
+        return operands
+
+    def _needs_a_kernel(self, arrays: Sequence[Any]) -> bool:
+        require_static([size for x in arrays for size in x.shape])
+        return all(x.size for x in arrays)
+
+
+def _push_forward(
+    operands: Any, _: Any, tangents: Arrays, *, kernels: Context, loop: Loop, moving: Any
+) -> Arrays:
+    given = iter(tangents)
+    every = [next(given) if moves else None for moves in moving]
+    either = dataclasses.replace(kernels, backends=("native", "xla"))
+    return derivative.passes(loop, moving).push_forward(
+        functools.partial(scan, context=either), operands, every
+    )
+
+
+def _like_tangents(operands: Any, *_: Any, loop: Loop, moving: Any, **__: Any) -> Arrays:
+    found = jax.tree.leaves(reference(*operands, loop=loop))
+    return list(itertools.compress(found, derivative.passes(loop, moving).moves))
+
+
+scan = _Scan("scan", reference, BACKENDS)
+# Linear in its last operand, and mapped over its first `groups` axes. Only its transpose reads
+# the residuals.
+_tangent = _Scan("scan_tangent", over_groups(_push_forward), like=over_groups(_like_tangents))
+_tangent.def_batch(
+    lambda *operands, groups, **params: _tangent(*operands, groups=groups + 1, **params)
+)
+
+
+@scan.def_value_and_jvp
+def _jvp(operands: Any, tangents: Any, *, context: Context, loop: Loop) -> Any:
+    with settings.ambient(context.options):  # They say which GPU the program is for.
+        return _differentiate(operands, tangents, context, loop)
+
+
+def _differentiate(operands: Any, tangents: Any, context: Context, loop: Loop) -> Any:
+    moving = functions.moving_leaves(operands, tangents)
+    try:
+        passes = derivative.passes(loop, moving)
+    except (NotImplementedError, AssertionError, ValueError):  # Forward mode may still work.
+        return jvp_of(functools.partial(reference, loop=loop), operands, tangents)
+    if steps := _steps_to_repeat(passes, moving):
+        run = functools.partial(scan, context=context)
+        whole = functools.partial(run, loop=derivative.unrolled(loop, steps))
+        return jvp_of(in_runs(loop, steps, whole, run), operands, tangents)
+    if not context.is_required and (reason := _has_no_kernels(passes)):
+        if context.record:
+            context.record.passed_over.append(("native", f"in its gradient, {reason}"))
+            context.record.taken.add("xla")
+        return jvp_of(functools.partial(reference, loop=loop), operands, tangents)
+    carry, ys = saveable(scan(*operands, context=context, loop=passes.forward), context)
+    count = len(passes.moves) - loop.num_carry
+    leaves = jax.tree.leaves(tangents)
+    found = iter(
+        _tangent(
+            operands,
+            ys[count:],
+            leaves,
+            context=context,
+            kernels=context,
+            loop=loop,
+            moving=moving,
+            groups=0,
+        )
+    )
+    return (carry, ys[:count]), loop.results(
+        [next(found) if moves else None for moves in passes.moves]
+    )
+
+
+def _has_no_kernels(passes: derivative.Passes) -> str | None:
+    if not any(passes.moves):
+        return None
+    backward = passes.backward((True,) * sum(passes.loop.results(passes.moves)[1]))
+    return native.unsupported(passes.forward) or native.unsupported(backward)
+
+
+def _steps_to_repeat(passes: derivative.Passes, moving: Any) -> int | None:
+    """Where the state is far wider than the inputs and outputs, most of it is not saved."""
+    loop = passes.loop
+    is_wide = passes.residual_bytes > 2 * loop.stream_bytes
+    is_short = len(loop.body.eqns) <= _MOST_UNROLLED and loop.length >= 2 * _RUN
+    if not (is_wide and is_short) or loop.is_unrolled or loop.is_linear or plan.make(loop).unit:
+        return None
+    longer = derivative.unrolled(loop, steps := run_size(loop.length, _RUN))
+    return None if _has_no_kernels(derivative.passes(longer, moving)) else steps
+
+
+@functools.partial(_tangent.def_transpose, has_zeros=True)
+def _transpose(
+    cotangents: Any,
+    operands: Any,
+    *,
+    context: Context,
+    loop: Loop,
+    moving: Any,
+    groups: int,
+    **_: Any,
+) -> Any:
+    passes, (primals, residuals, tangents) = derivative.passes(loop, moving), operands
+    given = iter(cotangents)
+    every = [next(given) if moves else None for moves in passes.moves]
+    pull_back = functools.partial(passes.pull_back, functools.partial(scan, context=context))
+    found = itertools.compress(
+        over_groups(pull_back)(primals, residuals, every, groups=groups), moving
+    )
+    return [y for y, x in zip(found, tangents, strict=True) if is_linear(x)]
+
+
+@functools.partial(scan.def_batch, broadcasts=True)
+def _batch(consts: Arrays, init: Arrays, xs: Arrays, *, context: Context, loop: Loop) -> Any:
+    (size,) = jnp.broadcast_shapes(*(x.shape[:1] for x in (*consts, *init, *xs)))
+    operands = consts, [spread(x, size) for x in init], xs
+    mapped = _mapped(loop, tuple(x.shape[0] for x in jax.tree.leaves(operands)), size)
+    return scan(*operands, context=context, loop=mapped)
+
+
+@functions.cached
+def _mapped(loop: Loop, sizes: tuple[int, ...], size: int) -> Loop:
+    """The loop on operands with one more leading axis, of these sizes."""
+    axes = loop.operands([0 if n == size else None for n in sizes])
+
+    def step(*operands: Arrays) -> tuple[Arrays, Arrays]:
+        shared = jax.tree.map(lambda x: x if len(x) == size else x[0], operands)
+        return jax.vmap(loop.step, axes, axis_size=size)(*shared)
+
+    types = [unmapped_aval(n, 0, x) for n, x in zip(sizes, loop.body.in_avals, strict=True)]
+    return loop.with_step(step, *loop.operands(types), axis=loop.axis + 1)
+
+
+@scan.def_pruning
+def _drop_unused_outputs(eqn: JaxprEqn, used: Sequence[bool]) -> JaxprEqn:
+    loop, trees = eqn.params["loop"], eqn.params["trees"]
+    if all(wanted := tuple(loop.results(used)[1])):
+        return eqn
+    carry, ys = loop.results(eqn.outvars)
+    outvars, tree = jax.tree.flatten((carry, list(itertools.compress(ys, wanted))))
+    changes = dict(loop=_pruned(loop, wanted), trees=trees._replace(results=tree))
+    return eqn.replace(outvars=outvars, params=eqn.params | changes)
+
+
+@functions.cached
+def _pruned(loop: Loop, wanted: tuple[bool, ...]) -> Loop:
+    jaxpr, _ = partial_eval.dce_jaxpr(
+        loop.body.jaxpr, [*[True] * loop.num_carry, *wanted], instantiate=True
+    )
+    return dataclasses.replace(loop, body=ClosedJaxpr(jaxpr, loop.body.consts))

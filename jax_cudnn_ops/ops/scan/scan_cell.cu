@@ -1,0 +1,51 @@
+// A scan whose steps multiply by fixed matrices, which stay in registers throughout.
+//
+// A team of kBlocks blocks takes kRows rows through every step. Each block owns kUnits of the
+// kSize units, and each of its first threads the cell of one unit of one row. A step alternates
+// between the cells' arithmetic and stages, in which all warps multiply.
+#include "ops/scan/stages.cuh"
+
+// PARAMETERS, ARGUMENTS and Body, as source.py describes them
+#include "generated"
+
+// How many steps ahead inputs are fetched into L2. A step takes less time than a load from memory.
+constexpr int kLookAhead = 8;
+
+__forceinline__ int Time(int step) { return TimeOf<kSteps, kIsReversed>(step); }
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) scan_cell(PARAMETERS) {
+  constexpr int kRowTiles = CeilDiv(kAllRows, kRows);
+  auto& shared = SharedMemory<Body::Shared>();
+  Body body{ARGUMENTS};
+  Place place;
+  body.has_cell = place.has_cell;
+  body.ForEachStage(
+      shared, [&](auto& stage, auto& memory, auto*, auto* board) { stage.Open(memory, board); });
+
+#pragma unroll 1
+  for (int tile = place.team; tile < kMatrices * kRowTiles; tile += kTeams) {
+    const int matrix = tile / kRowTiles, row = tile % kRowTiles * kRows + place.row;
+    body.is_real = place.has_cell && row < kAllRows && place.column < kSize;
+    body.ForEachStage(shared, [&](auto& stage, auto&, auto* weights, auto*) {
+      stage.Start(weights, 1LL * matrix * kBlocks + place.block, body.is_real);
+    });
+    body.Start(matrix, min(row, kAllRows - 1), min(place.column, kSize - 1));
+
+    // The loads of a step and the work that needs no carry both happen in earlier steps' waits.
+    Body::Known next = body.Prepare(body.Load(Time(0)));
+    Body::Inputs inputs = body.Load(Time(min(1, kSteps - 1)));
+#pragma unroll kIsCooperative ? 1 : 2
+    for (int step = 0; step < kSteps; ++step) {
+      const Body::Known now = next;
+      body.Step(Time(step), now, [&] {
+        if (!place.has_cell) return;
+        next = body.Prepare(inputs);
+        inputs = body.Load(Time(min(step + 2, kSteps - 1)));
+        body.Prefetch(Time(min(step + kLookAhead, kSteps - 1)));
+      });
+    }
+    body.Finish();
+    if constexpr (kTeams == kMatrices * kRowTiles) break;
+  }
+  body.ForEachStage(shared, [](auto& stage, auto&, auto*, auto*) { stage.Close(); });
+}
