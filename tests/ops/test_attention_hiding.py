@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.harness import assert_close, normal, skip_auto, value_and_pullback
+from support.harness import assert_close, lower_for_cuda, normal, skip_auto, value_and_pullback
 
 import jax_cudnn_ops as jco
 from ops.test_attention import assert_close_to_largest, check, lengths, problem
@@ -94,6 +94,25 @@ def test_an_unwritten_cache_is_ignored(implementation):
     cache = [np.where(is_written[..., None, None], x, x.dtype.type(np.nan)) for x in (k, v)]
     for options in (dict(key_value_seq_lengths=ends), dict(mask=is_written[:, None, None])):
         assert_close(attend(q, *cache, **options), attend(q, k, v, **options), 3e-2)
+
+
+@pytest.mark.parametrize(
+    ("way", "tested"), [("key_value_seq_lengths", 0), ("mask", 1), ("bias", 3)]
+)
+def test_only_hidden_data_that_may_be_read_is_tested_for_nan(way, tested):
+    ends = lengths(5, 0, T)
+    is_live = ends[:, None, None, None] > POSITIONS
+    hiding = dict(key_value_seq_lengths=ends, mask=is_live, bias=np.where(is_live, 0, -1e9))[way]
+    step = partial(value_and_pullback, partial(attend, implementation="xla", **{way: hiding}))
+    q, k, v = problem("float32", batch=B, queries=T, keys=T)
+    clean, dirty = (
+        [np.where(is_live.transpose(0, 3, 1, 2), x, np.float32(fill)) for x in (k, v)]
+        for fill in (0, np.nan)
+    )
+    found, expected = (jax.jit(step)([q, *cache], q) for cache in (dirty, clean))
+    assert_close([found[0], found[1][0]], [expected[0], expected[1][0]])
+    assert all(np.isfinite(x).all() for x in found[1])
+    assert lower_for_cuda(step, [q, k, v], q).count("is_finite") == tested
 
 
 @skip_auto

@@ -85,7 +85,7 @@ def attend(
     bias = None if bias is None else bias.astype(wide)
     if hides(operands, window):
         sight = Sight.of(operands._replace(bias=bias), window)
-        query, key, value, is_spoiled = _without_hidden_nan(query, key, value, sight.seen)
+        query, key, value, is_spoiled = _without_hidden_nan(operands, sight.seen)
 
     if isinstance(scale, float) and abs(scale) <= 1 and query.dtype == wide:
         # With nothing between the product and the softmax, XLA makes one kernel of the latter.
@@ -165,21 +165,29 @@ def _average(weights: Array, value: Array, precision: lax.Precision, einsum: Any
 
 
 def _without_hidden_nan(
-    query: Array, key: Array, value: Array, seen: Array
+    operands: Operands, seen: Array
 ) -> tuple[Array, Array, Array, Array | None]:
     """A weight of zero does not stop a NaN or an infinity, so those become zeros.
 
     The last result marks the logits that must be NaN even so, since their query sees such a key.
     """
-    query = jnp.where(jnp.isfinite(query) | _any(seen).swapaxes(1, 2), query, 0)
+
+    def cleared(x: Array, kept: Array, *, is_read: bool) -> Array:
+        """A test of each element can cost XLA a kernel, so what nothing reads is dropped whole."""
+        return jnp.where(jnp.isfinite(x) | kept if is_read else kept, x, 0)
+
+    # A query that sees no key still reads values, and under a bias it has logits too.
+    query, key, value, bias, mask, *_ = operands
+    has_bias = bias is not None
+    query = cleared(query, _any(seen).swapaxes(1, 2), is_read=has_bias)
     if seen.shape[1:3] == (1, 1):  # All queries see alike, which saves a pass over a cache.
-        kept, is_spoiled = seen.transpose(0, 3, 1, 2), None
-    else:
-        is_finite = jnp.isfinite(key).all(-1) & jnp.isfinite(value).all(-1)
-        is_finite = _for_each_head(is_finite, query.shape[2]).swapaxes(1, 2)[:, :, None]
-        kept, is_spoiled = jnp.bool_(False), seen & ~is_finite
-    key, value = (jnp.where(jnp.isfinite(x) | kept, x, 0) for x in (key, value))
-    return query, key, value, is_spoiled
+        kept = seen.transpose(0, 3, 1, 2)
+        value = cleared(value, kept, is_read=has_bias or mask is not None)
+        return query, cleared(key, kept, is_read=has_bias), value, None
+    is_finite = jnp.isfinite(key).all(-1) & jnp.isfinite(value).all(-1)
+    is_finite = _for_each_head(is_finite, query.shape[2]).swapaxes(1, 2)[:, :, None]
+    key, value = (jnp.where(jnp.isfinite(x), x, 0) for x in (key, value))
+    return query, key, value, seen & ~is_finite
 
 
 def on_finite(f: Callable[[Array], Array], x: Array) -> Array:
