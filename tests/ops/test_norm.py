@@ -74,13 +74,25 @@ def test_the_mean_of_a_large_constant_group_does_not_drift(dtype, native):
     assert not wide(jco.group_norm(x, 1)).any()
 
 
+@pytest.mark.parametrize("groups", [None, (1, 2)])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_shift_is_near_the_mean_and_exact_for_constant_data(dtype, groups):
+    f = jax.jit(lambda x: moments.centre(x, (2,), spread=moments.Spread(groups=groups))[1].shift)
+    levels = np.array([jnp.finfo(dtype).max, -1004.7, 1e-6], dtype)
+    x = np.broadcast_to(levels[:, None, None, None], (3, 6, 3000, 1))
+    np.testing.assert_array_equal(wide(f(x)), wide(x[:, :, :1]))
+    x = (np.repeat([100, -50], 3)[:, None, None] + normal(x.shape)).astype(dtype)
+    assert np.abs(f(x) - wide(x).mean(2, keepdims=True)).max() < 1
+
+
 @pytest.mark.parametrize("size", [1, 5, 96, 1001])
-def test_the_moments_that_a_gpu_takes_of_rows(size):
+@pytest.mark.parametrize("f", [moments.in_one_pass, moments.in_steps])
+def test_the_moments_that_a_gpu_takes_of_rows(f, size):
     """Constant, barely varying, led by an outlier, and plain."""
     noise = normal((4, size))
     x = np.stack([0 * noise[0] + 1e30, 1000 + 4 * noise[1], noise[2], noise[3]]).astype("bfloat16")
     x[2, 0] = 1e4
-    shift, offset, variance = (wide(a)[:, 0] for a in jax.jit(moments.in_one_pass)(x.astype("f")))
+    shift, offset, variance = (wide(a)[:, 0] for a in jax.jit(f)(x.astype("f")))
     np.testing.assert_allclose(variance, wide(x).var(1), 2e-5)
     assert (abs(shift + offset - wide(x).mean(1)) <= 1e-4 * wide(x).std(1)).all()
 
@@ -99,6 +111,14 @@ def test_the_reference_of_a_layer_norm_on_this_platform(size, dtype):
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
     sharded = jax.shard_map(jax.vmap(f), mesh=mesh, in_specs=rows, out_specs=rows)
     assert "stablehlo.reduce" in lower_for_cuda(sharded, [x], dy)
+
+
+def test_only_short_rows_with_no_gradient_take_their_moments_in_steps():
+    f = partial(jco.layer_norm, implementation="xla")
+    short, long = normal((2, 96)), normal((2, 10_000))
+    programs = [(f, short), (f, long), (partial(value_and_pullback, f), [short], short)]
+    found = ["applies stablehlo.maximum" in lower_for_cuda(*program) for program in programs]
+    assert found == [True, False, False]
 
 
 @skip_auto

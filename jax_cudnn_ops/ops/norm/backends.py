@@ -55,7 +55,7 @@ _IN_TRAINING = Need.GRADIENT | Need.STORED_OPERAND
 _COMPOSED = Backend("cudnn", cudnn.composed, slower="XLA is faster than separate cuDNN sums")
 BATCH = (
     Backend("native", native_batch.batch_norm, _unsupported, _slower_batch, _IN_TRAINING),
-    Backend("cudnn", cudnn.batch_norm, slower="XLA is faster than cuDNN with a shifted copy"),
+    Backend("cudnn", cudnn.batch_norm, slower="cuDNN's mean is inexact on nearly constant data"),
     _COMPOSED,
 )
 INFERENCE = (Backend("cudnn", slower=_slower_inference, needs=Need.EAGER_CALL),)

@@ -23,11 +23,11 @@ from jax_cudnn_ops.core import (
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import kept
 from jax_cudnn_ops.ops.norm import reference
+from jax_cudnn_ops.ops.norm.moments import Axes
 from jax_cudnn_ops.ops.norm.reference import Norm
 from jax_cudnn_ops.ops.norm.rescale import rescale
 from jax_cudnn_ops.ops.pointwise.activation import activate
 
-Axes = tuple[int, ...]
 _ARRAYS = ("x", "scale", "bias", "residual", "mean", "var")
 
 

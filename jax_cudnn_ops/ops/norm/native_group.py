@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, type_of
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.norm import reference
-from jax_cudnn_ops.ops.norm.moments import Spread, moments
+from jax_cudnn_ops.ops.norm.moments import Spread, centre
 from jax_cudnn_ops.runtime import kernels
 
 _LINE = 128  # Bytes.
@@ -44,7 +44,7 @@ def _backward(context: Context, saved: Saved, dy: Array, **params: Any) -> Seque
 
 def _residuals(operands: Any, y: Array, *, num_groups: int, epsilon: float, **__: Any) -> Array:
     x = operands[0]
-    shift, offset, variance = moments(x, (1,), spread=Spread(groups=(2, num_groups)))
+    _, (shift, offset, variance) = centre(x, (1,), spread=Spread(groups=(2, num_groups)))
     statistics = jnp.stack([shift, offset, lax.rsqrt(variance + epsilon)], -1)
     return statistics[:, 0, :: x.shape[2] // num_groups]
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax_cudnn_ops.core import XLA, Context, accumulator
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
-from jax_cudnn_ops.ops.norm.moments import LOCAL, Spread, mean, moments
+from jax_cudnn_ops.ops.norm.moments import LOCAL, Spread, centre, mean
 from jax_cudnn_ops.ops.norm.rescale import rescale
 from jax_cudnn_ops.ops.pointwise.activation import activate
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
@@ -54,8 +54,8 @@ def matrix_norm(
     centred, function = norm.kind != "rms", Activation.after("norm", "relu" if norm.relu else None)
     addends = jax.tree.leaves([bias if centred else None, residual])
     keywords: Any = dict(epsilon=norm.epsilon, function=function, context=context, centred=centred)
-    y, centre, variance = normalise(x, (norm.axis,), scale, addends, **keywords)
-    statistics = jnp.zeros_like(variance) + centre, lax.rsqrt(variance + norm.epsilon), variance
+    y, middle, variance = normalise(x, (norm.axis,), scale, addends, **keywords)
+    statistics = jnp.zeros_like(variance) + middle, lax.rsqrt(variance + norm.epsilon), variance
     return Normalised(y, *lax.stop_gradient(statistics))
 
 
@@ -89,8 +89,7 @@ def normalise(
     """Returns `y`, the mean and the variance, which keep their axes. Operands have one rank."""
     wide = accumulator(x.dtype)
     if centred:
-        shift, offset, variance = moments(x, axes, context, spread)
-        distance = polynomial([[x], [-shift]], wide, context)
+        distance, (shift, offset, variance) = centre(x, axes, context, spread)
     else:
         distance, shift = x, jnp.zeros((1,) * x.ndim, wide)
         offset, variance = shift, mean(polynomial([[x, x]], wide, context), axes, context)
