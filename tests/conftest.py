@@ -160,6 +160,15 @@ def torch():
 
 
 @pytest.fixture
+def keras(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    module = pytest.importorskip("keras")
+    gc.freeze()  # As in `young_heap`.
+    return module
+
+
+@pytest.fixture
 def cudnn():
     with ambient("cudnn"):
         yield

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
 from jax_cudnn_ops.core import Options, UnsupportedError, planning, sharding
@@ -163,7 +164,16 @@ def lower(ctx: Any, *operands: Any, steps: Any, results: Any, workspace: Any, al
         operand_output_aliases=dict(aliases),
         extra_attributes=attributes,
     )
-    return rule(ctx, *operands, program=text, checksum=np.uint32(zlib.crc32(text.encode())))[:-1]
+    checksum = np.uint32(zlib.crc32(text.encode()))
+    return _fence(rule(ctx, *_fence(operands), program=text, checksum=checksum)[:-1])
+
+
+def _fence(values: Sequence[Any]) -> Sequence[Any]:
+    """Otherwise XLA hands a call the inside of an array that is sliced or updated around it.
+
+    That place may be unaligned, and in `x.at[i].set(op(x[i]))` the result overwrites the operand.
+    """
+    return stablehlo.OptimizationBarrierOp(list(values)).results
 
 
 planning.planners[custom_call_p] = planning.Planner(_require_a_plan, _jobs)

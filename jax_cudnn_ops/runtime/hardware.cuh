@@ -80,6 +80,17 @@ Layout& SharedMemory() {
   return memory;
 }
 
+// Keeps an address in registers, where the compiler would work it out again at each use.
+template <typename T>
+T* Opaque(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// Has a number computed by now, where the compiler would put that off until its first use.
+inline void Settle(float& x) { asm volatile("" : "+f"(x)); }
+
 void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
@@ -100,12 +111,12 @@ void AwaitCount(const int* counter, int least) {
 
 // The same for blocks that all run at once, and wait only briefly. The count may wrap around.
 inline void Arrive(unsigned* counter) {
-  asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter)) : "memory");
 }
 
 inline void AwaitArrivals(const unsigned* counter, unsigned least) {
   for (unsigned count = least - 1; int(count - least) < 0;) {
-    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(__cvta_generic_to_global(counter)) : "memory");
   }
 }
 

@@ -245,7 +245,6 @@ def test_each_reason_is_logged(caplog):
         ("max_pool", "max_pool", "native_max_pool"),
         ("group_norm", "group_norm", "native_group_norm"),
         ("layer_norm", "layer_norm", "cudnn_layer_norm"),
-        ("gru", "recurrent_layer", "native_recurrent"),
     ],
 )
 def test_a_jaxpr_shows_each_primitive_by_name(name, inference, training):

@@ -27,6 +27,7 @@ NAMES = {
     "batch_norm-residual-relu-native": "batch_norm",
     "group_norm-native": "group_norm",
     "max_pool-native": "max_pool",
+    "scan-cell-native": "scan",
     "avg_pool-native": "avg_pool",
     "grid_sample-native": "grid_sample",
 }

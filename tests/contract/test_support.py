@@ -64,6 +64,8 @@ CALLS = {
     "space_to_depth": partial(jco.space_to_depth, block=2),
     "depth_to_space": partial(jco.depth_to_space, block=2),
     "ctc_loss": ctc,
+    "scan": lambda x, f=jnp.sin: jco.scan(lambda h, x: (f(h) + x, h), x[0], x)[1],
+    "linear_recurrence": lambda x: jco.linear_recurrence(x, x),
     **{
         op: lambda x, op=op: getattr(jco, op)(x[0], weights(x, op)) for op in ("lstm", "gru", "rnn")
     },
@@ -103,6 +105,7 @@ PAST = {
         "do not fit on the chip",
         lambda f, x: jco.gru(x[0], [jco.RNNWeights(ones(x, 3072, 16), ones(x, 3072, 1024))]),
     ),
+    "a body that does not qualify": ("goes through sort", lambda f, x: f(x, jnp.sort)),
     "a traced `epsilon`": ("epsilon as a constant", lambda f, x: f(x, epsilon=x.max())),
     "an `axis_name`": (
         "do not cross an axis_name",
@@ -149,9 +152,8 @@ def call(op):
 def test_every_op_has_a_row():
     functions = (getattr(jco, name) for name in jco.__all__ if name.islower())
     ops = {f.__name__ for f in functions if "implementation" in inspect.signature(f).parameters}
-    assert (
-        set(AUTO) == set(CUDNN) == ops - {"options", "custom_activation"} | {"multi_head_attention"}
-    )
+    assert set(AUTO) == ops - {"options", "custom_activation"} | {"multi_head_attention"}
+    assert set(CUDNN) == set(AUTO) - {"scan", "linear_recurrence"}
 
 
 # Large arrays, and arguments with which a kernel wins.

@@ -285,15 +285,6 @@ def test_haiku(where):
     check(program)
 
 
-@pytest.fixture
-def keras(monkeypatch, tmp_path):
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    module = pytest.importorskip("keras")
-    gc.freeze()  # As in `young_heap`.
-    return module
-
-
 @pytest.mark.parametrize("where", ["model", "layer", "closure"])
 def test_keras(keras, where):
     def program(wrap):

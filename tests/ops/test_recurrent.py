@@ -152,6 +152,8 @@ def test_the_fast_kernels_when_replayed(kind, hidden, steps, dtype, precision, c
                 ("gru", 67, 255, "float16", "highest"),
                 ("gru", 35, 256, "float32", "highest"),
                 ("lstm", 21, 512, "bfloat16", "highest"),
+                ("lstm", 19, 777, "bfloat16", "highest"),
+                ("gru", 40, 500, "float32", "high"),
                 ("gru", 9, 333, "bfloat16", "highest"),
                 ("tanh", 700, 300, "float32", "high"),
                 ("relu", 1001, 30, "float32", "highest"),
@@ -169,7 +171,7 @@ def test_our_kernel_in_one_block_and_in_clusters(kind, batch, hidden, dtype, pre
 @pytest.mark.parametrize("precision", ["high", "highest"])
 def test_eight_rows_to_a_block(precision, native, monkeypatch):
     monkeypatch.setattr("jax_cudnn_ops.runtime.device.Device.clustered_multiprocessors", 1)
-    inputs = problem("lstm", 11, 3, 2, 7)
+    inputs = problem("lstm", 11, 3, 2, 9)
     check_against_the_oracle_and_the_scan("lstm", inputs, np.arange(11) % 4, precision)
 
 

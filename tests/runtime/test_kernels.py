@@ -148,7 +148,7 @@ def test_recurrent_weights_stay_in_registers(architecture, size, dtype, cluster,
     [
         (None, ["native", "xla"]),
         (7.5, ["xla", "xla"]),
-        (8.0, ["native", "xla"]),
+        (8.0, ["native", "native"]),
         (9.0, ["native", "native"]),
     ],
 )
@@ -157,12 +157,11 @@ def test_each_gpu_has_a_backend(capability, taken, attach):
         attach(compute_capability=capability)
     layers = [layer(size, "bfloat16") for size in (128, 256)]
     assert [jco.explain(*each)[0].implementation for each in layers] == taken
-    if capability == 8.0:
-        with (
-            jco.options(implementation="native"),
-            pytest.raises(jco.UnsupportedError, match=r"9\.0"),
-        ):
-            training_step(*layers[1])
+    with (
+        jco.options(implementation="native", compute_capability=(8, 0)),
+        pytest.raises(jco.UnsupportedError, match="do not fit on every GPU"),
+    ):
+        training_step(*layers[1])
 
 
 @pytest.mark.parametrize("row", NATIVE, ids=str)

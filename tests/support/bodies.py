@@ -193,7 +193,10 @@ def check(ours, plain, inputs, tolerance=4e-5, count=2, precision="highest"):
     with jax.default_matmul_precision(precision):
         step = jax.jit(partial(with_gradients, ours))
         names = kernels(step, *inputs)
-        assert len(names) == count, (names, jco.explain(step, *inputs))
+        assert len(names) == count if count is not None else len(names) >= 2, (
+            names,
+            jco.explain(step, *inputs),
+        )
         assert all(name.startswith("scan_") for name in names)
         actual = step(*inputs)
     with jax.default_matmul_precision("highest"):

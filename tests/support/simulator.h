@@ -219,6 +219,11 @@ Layout& SharedMemory() {
   return *reinterpret_cast<Layout*>(simulator::Own().shared);
 }
 
+template <typename T>
+T* Opaque(T* address) {
+  return address;
+}
+inline void Settle(float&) {}
 inline void PrefetchToL2(const void*) {}
 inline int Increment(int* counter) { return (*counter)++; }
 inline void AwaitCount(const int* counter, int least) {

@@ -199,7 +199,7 @@ def _run(
     rate, key = _check_dropout(op, dropout_rate, key)
     keeps_dtype = (cell.memory,) if dtype is None else State._fields
     dtype = _promote(cell, x, network, state) if dtype is None else _check_dtype(op, dtype)
-    case = cell, network, dtype, resets, steps
+    case = cell, network, dtype, resets, steps, math.prod(batch)
     context = choose(op, implementation, BACKENDS, [x, network.layers[0][0].w_hh], *case)
     is_left_to_xla = context.backend == "xla" and context.options.implementation == "auto"
     if is_left_to_xla and device.target().compute_capability and isinstance(x.size, int):

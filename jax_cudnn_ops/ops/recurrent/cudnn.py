@@ -30,9 +30,7 @@ _PERSISTENT_SIZE, _PERSISTENT_BATCH = 128, 512
 _BLAS_WORKSPACE = 9 * 2**20
 
 
-def unsupported(
-    cell: Cell, network: Network, dtype: np.dtype, resets: Any, steps: int
-) -> str | None:
+def unsupported(cell: Cell, network: Network, dtype: np.dtype, resets: Any, *_: int) -> str | None:
     if resets is not None:
         return "cuDNN cannot reset a state within a sequence"
     if network.layers[0][0].w_hr is not None and network.output >= network.hidden:
@@ -42,7 +40,9 @@ def unsupported(
     return patches.of_products()
 
 
-def slower(cell: Cell, network: Network, dtype: np.dtype, resets: Any, steps: int) -> str | None:
+def slower(
+    cell: Cell, network: Network, dtype: np.dtype, resets: Any, steps: int, batch: int
+) -> str | None:
     if dtype.itemsize == 2 and cell.memory:
         return f"cuDNN rounds {cell.memory} to 16 bits at every step, which loses small changes"
     if dtype == FLOAT32 and cell.gates > 1 and 128 < network.hidden <= 512:

@@ -132,20 +132,20 @@ def _read_jvp(primals: Any, tangents: Any) -> Any:
     return _read(*primals), jax.tree.map(lambda t, w: t.astype(w.dtype), tangents[1], primals[0])
 
 
-def update(cell: Cell, gates: Array, kept: Array | None) -> State:
+def update(cell: Cell, gates: Array, kept: Array | None, tanh: Any = jnp.tanh) -> State:
     """`gates` is `(B, gates, size)`. A GRU's last gate comes in two parts."""
     dtype, wide = gates.dtype, accumulator(gates.dtype)
     values = [x.astype(wide) for x in (*jnp.unstack(gates, axis=1), kept) if x is not None]
     match cell.kind:
         case "lstm":
             i, f, g, o, c = values
-            c = jax.nn.sigmoid(f) * cell.clipped(c) + jax.nn.sigmoid(i) * jnp.tanh(g)
-            return State((jax.nn.sigmoid(o) * jnp.tanh(cell.clipped(c))).astype(dtype), c)
+            c = jax.nn.sigmoid(f) * cell.clipped(c) + jax.nn.sigmoid(i) * tanh(g)
+            return State((jax.nn.sigmoid(o) * tanh(cell.clipped(c))).astype(dtype), c)
         case "gru":
             r, z, x_n, h_n, h = values
-            z, n = jax.nn.sigmoid(z), jnp.tanh(x_n + jax.nn.sigmoid(r) * h_n)
+            z, n = jax.nn.sigmoid(z), tanh(x_n + jax.nn.sigmoid(r) * h_n)
             return State((1 - z) * n + z * h)
-    return State((jnp.tanh if cell.kind == "tanh" else jax.nn.relu)(*values).astype(dtype))
+    return State((tanh if cell.kind == "tanh" else jax.nn.relu)(*values).astype(dtype))
 
 
 def _steps(x: Array) -> Array:

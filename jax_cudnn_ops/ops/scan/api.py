@@ -35,7 +35,7 @@ def unsupported(loop: Loop) -> str | None:
     if loop.body.effects or not all(
         isinstance(x, jax.core.ShapedArray) for x in loop.body.in_avals
     ):
-        return "the body has side effects"
+        return "the body has side effects or collectives"
     return native.unsupported(hoist(loop).loop)
 
 

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jax_cudnn_ops.core import accumulator
 from jax_cudnn_ops.ops.scan.graph import Equation, Kind, Value, evaluate
-from jax_cudnn_ops.ops.scan.loop import Loop
-from jax_cudnn_ops.ops.scan.plan import is_contraction, linear_operands
+from jax_cudnn_ops.ops.scan.loop import Arrays, Loop
+from jax_cudnn_ops.ops.scan.plan import Output, Plan, When, is_contraction, linear_operands
 
 
 class AllSteps:
@@ -21,6 +21,7 @@ class AllSteps:
         """Unless it `is_typed`, it ignores the shardings that the body was traced with."""
         self.loop, self.known, self.is_typed = loop, dict(known), is_typed
         self.totals: dict[Value, Array] = {}
+        self.substitutes: Mapping[Value, Value] = {}
 
     def __call__(self, values: Sequence[Value]) -> list[Array]:
         return evaluate(values, self.known, self.apply)
@@ -45,13 +46,34 @@ class AllSteps:
     def _bind(self, equation: Equation, *operands: Array, **changes: Any) -> list[Array]:
         if self.is_typed:
             return equation.bind_in_context(*operands)
-        plain = {name: None for name in ("sharding", "out_sharding") if name in equation.eqn.params}
-        return equation.bind(*operands, **plain, **changes)
+        return equation.bind_plainly(*operands, **changes)
+
+    def finish(self, plan: Plan, written: Mapping[Output, Array]) -> tuple[Arrays, Arrays]:
+        """The loop's results, from what its kernel has written."""
+        first = {x: self.known.pop(x) for x in plan.graph.carry}
+        self.substitutes = plan.substitutes
+        for (when, value), output in plan.outputs.items():
+            if when == When.TOTAL:
+                self.totals[value] = written[output]
+            elif value.maker and output.partial:
+                self.known[value] = self.apply(value.maker, written[output])[0].astype(value.dtype)
+            elif when == When.EACH_STEP:
+                self.known[value] = written[output]
+
+        def last(x: Value) -> Array:
+            if x not in plan.sums:
+                return written[plan.outputs[When.LAST, x]]
+            start = first[x].astype(accumulator(x.dtype))
+            return sum(map(self.total, plan.sums[x]), start).astype(x.dtype)
+
+        return list(map(last, first)), list(map(self.stacked, plan.graph.ys))
 
     def total(self, value: Value) -> Array:
         """The sum over the steps, in float32 or wider."""
         if value not in self.totals:
-            self.totals[value] = self._total(value).astype(accumulator(value.dtype))
+            self.totals[value] = self._total(self.substitutes.get(value, value)).astype(
+                accumulator(value.dtype)
+            )
         return self.totals[value]
 
     def _total(self, value: Value) -> Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_ops.core import functions, type_of
+from jax_cudnn_ops.ops.scan.graph import plain_step
 from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, Step, in_runs, run_size
 from jax_cudnn_ops.runtime import device
 
@@ -49,11 +50,11 @@ def run(scan: Callable[..., Any], loop: Loop, steps: int) -> Step:
 @functions.cached
 def _loops(loop: Loop, steps: int) -> tuple[Loop, Loop, Loop]:
     consts, (state, *sums), xs = jax.tree.map(type_of, loop.types)
-    count, axis = loop.length // steps, loop.axis
+    step, count, axis = plain_step(loop), loop.length // steps, loop.axis
 
     def summarise(consts: Arrays, carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
         def advance(h: Array) -> Array:
-            return loop.step(consts, [h, *map(jnp.zeros_like, sums)], xs)[0][0]
+            return step(consts, [h, *map(jnp.zeros_like, sums)], xs)[0][0]
 
         return list(jax.jvp(advance, carry[:1], carry[1:])), []
 
@@ -73,5 +74,5 @@ def _loops(loop: Loop, steps: int) -> tuple[Loop, Loop, Loop]:
     return (
         side_by_side(summarise, [state, state], [axis, axis]),
         loop.with_step(apply, [], [state], [state, state], length=count, is_linear=False),
-        side_by_side(loop.step, [state, *sums], [axis, *[0] * len(sums)]),
+        side_by_side(step, [state, *sums], [axis, *[0] * len(sums)]),
     )

@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 from jax.extend.core import unmapped_aval
-from scipy import sparse
 
 from jax_cudnn_ops.core import accumulator, functions
 from jax_cudnn_ops.ops.scan import scalars
@@ -25,6 +25,7 @@ from jax_cudnn_ops.ops.scan.graph import (
     Kind,
     Value,
     ancestors,
+    count_terms,
     evaluate,
     is_cheap,
     is_inexact,
@@ -192,9 +193,9 @@ def _moving_results(loop: Loop, moving: Sequence[bool]) -> list[bool]:
 
 def _can_repeat(equation: Equation, state_size: int) -> bool:
     if equation.name == "dot_general":
-        (contracted, _), _ = equation.eqn.params["dimension_numbers"]
-        terms = np.prod([equation.operands[0].shape[axis] for axis in contracted])
-        return terms <= scalars.SHORT_PRODUCT or is_thin(equation.eqn, state_size)
+        return count_terms(equation.eqn) <= scalars.SHORT_PRODUCT or is_thin(
+            equation.eqn, state_size
+        )
     return equation.name in REDUCTIONS or is_cheap(equation.eqn)
 
 
@@ -223,9 +224,9 @@ def _cut(graph: Graph, seeds: Sequence[Value], gradients: Sequence[Value]) -> li
     )
     edges = {(start[x] + 1, sink): endless for x in needed}
     for x in values:
-        edges[start[x], start[x] + 1] = (1 if x in graph.xs else 2) * (
-            1 + 2**14 * count_bytes([x]) // (most or 1)
-        )
+        # Rounding down, so that the parts of an array never cost more than the whole.
+        size = max(1, 2**14 * count_bytes([x]) // (most or 1))
+        edges[start[x], start[x] + 1] = size if x in graph.xs else 2 * size
         if x.maker and _can_repeat(x.maker, graph.state_size):
             edges |= {
                 (start[operand] + 1, start[x]): endless
@@ -234,6 +235,7 @@ def _cut(graph: Graph, seeds: Sequence[Value], gradients: Sequence[Value]) -> li
             }
         else:
             edges[source, start[x]] = endless
+    sparse = scipy.sparse  # Loaded only now, since that takes a while.
     capacity = sparse.csr_array(
         (np.int32(list(edges.values())), np.int32(list(edges)).T), shape=(sink + 1,) * 2
     )

@@ -15,10 +15,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jax_cudnn_ops.core import Shape, accumulator, type_of
+from jax_cudnn_ops.core import Shape, accumulator, functions, sharding, type_of
 from jax_cudnn_ops.core.explanation import equations
 from jax_cudnn_ops.ops.scan import operations
-from jax_cudnn_ops.ops.scan.loop import Loop
+from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, Step
 
 _CALLS = {"jit", "closed_call"}
 _CALLS_WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "remat2"}
@@ -82,6 +82,11 @@ class Equation:
         found = primitive.bind(*operands, **primitive.get_bind_params(self.eqn.params | changes))
         return found if primitive.multiple_results else [found]
 
+    def bind_plainly(self, *operands: Array, **changes: Any) -> list[Array]:
+        """On any mesh, or none, whichever it was traced on."""
+        plain = {name: None for name in ("sharding", "out_sharding") if name in self.eqn.params}
+        return self.bind(*sharding.vary_together(operands), **plain, **changes)
+
     def bind_in_context(self, *operands: Array) -> list[Array]:
         with self.eqn.ctx.manager:
             return self.bind(*operands)
@@ -92,11 +97,19 @@ class Graph:
 
     One that is `differentiable` keeps the calls that bring their own derivatives. Otherwise only
     what is computed matters, and the types lose their shardings. `counters` numbers the carries
-    whose value in each step is known beforehand.
+    whose value in each step is known beforehand, and `sums` those that are no part of the state.
     """
 
-    def __init__(self, loop: Loop, *, differentiable: bool, counters: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        *,
+        differentiable: bool,
+        counters: Sequence[int] = (),
+        sums: Sequence[int] = (),
+    ) -> None:
         self.is_differentiable = differentiable
+        self._casts: dict[Any, Sequence[Value]] = {}
         kinds = Kind.FIXED, Kind.RECURRENT, Kind.STEPWISE
         self.consts, self.carry, self.xs = (
             [Value(aval, kind) for aval in avals]
@@ -104,7 +117,8 @@ class Graph:
         )
         for number in counters:
             self.carry[number].kind = Kind.STEPWISE
-        self.state_size = max((x.size for x in self.carry), default=0)
+        sizes = (x.size for number, x in enumerate(self.carry) if number not in sums)
+        self.state_size = max(sizes, default=0)
         self.next, self.ys = loop.results(self._inline(loop.body, self.inputs))
         self.equations = ancestors(self.outputs)
         operands = (x for equation in self.equations for x in equation.operands)
@@ -137,7 +151,7 @@ class Graph:
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _call(self, f: Callable[..., Any], *operands: Value) -> list[Value]:
+    def call(self, f: Callable[..., Any], *operands: Value) -> list[Value]:
         types = [x.aval if self.is_differentiable else type_of(x) for x in operands]
         return self._inline(jax.make_jaxpr(f)(*types), operands)
 
@@ -149,6 +163,12 @@ class Graph:
             return parts
         if not self.is_differentiable and (simpler := self._simplify(eqn, operands, kind)):
             return simpler
+        if name == "convert_element_type" and not self.is_differentiable:
+            key = operands[0], eqn.params["new_dtype"]
+            return self._casts.setdefault(key, self._make(eqn, operands, kind))
+        return self._make(eqn, operands, kind)
+
+    def _make(self, eqn: JaxprEqn, operands: list[Value], kind: Kind) -> Sequence[Value]:
         equation = Equation(eqn, operands)
         equation.results = [Value(var.aval, kind, equation) for var in eqn.outvars]
         return equation.results
@@ -158,16 +178,30 @@ class Graph:
         if name in operations.IDENTITIES or _keeps_its_bits(eqn):
             return operands
         if name in operations.UNSET:
-            return self._call(lambda: jnp.zeros((aval := eqn.outvars[0].aval).shape, aval.dtype))
+            return self.call(lambda: jnp.zeros((aval := eqn.outvars[0].aval).shape, aval.dtype))
         if kind <= Kind.FIXED:
             return None
         if name == "dot_general" and is_thin(eqn, self.state_size):
-            return self._call(functools.partial(_sum_of_products, eqn), *operands)
+            return self.call(functools.partial(_sum_of_products, eqn), *operands)
+        if name in operations.SUMS and (joined := self._join_reductions(*operands)):
+            return [joined]
         if name == "cond" and is_cheap(eqn):
             index, *rest = operands
             cases = zip(*(self._inline(branch, rest) for branch in params["branches"]), strict=True)
-            return [self._call(lax.select_n, index, *each)[0] for each in cases]
+            return [self.call(lax.select_n, index, *each)[0] for each in cases]
         return None
+
+    def _join_reductions(self, a: Value, b: Value) -> Value | None:
+        """`x.sum(axes) + y.sum(axes)` as one sum, also through changes of shape."""
+        if not a.maker or a.op not in ("broadcast_in_dim", "reduce_sum", "reshape", "transpose"):
+            return None
+        if (a.op, a.params, a.kind) != (b.op, b.params, b.kind) or a.dtype != accumulator(a.dtype):
+            return None
+        x, y = a.operands[0], b.operands[0]
+        if x.shape != y.shape:
+            return None
+        inner = self.call(lax.add, x, y)[0] if a.op == "reduce_sum" else self._join_reductions(x, y)
+        return inner and self._add(a.maker.eqn, [inner])[0]
 
     def _split_product(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value] | None:
         """`concatenate([x, h]) @ W` as a sum of two products, of which one can leave the loop."""
@@ -184,7 +218,7 @@ class Graph:
                 continue
             sizes = [x.shape[contracted[side][0]] for x in joined.operands]
             product = functools.partial(_product_of_parts, Equation(eqn, ()), side, sizes)
-            return self._call(product, weight, *joined.operands)
+            return self.call(product, weight, *joined.operands)
         return None
 
 
@@ -206,11 +240,15 @@ def _keeps_its_bits(eqn: JaxprEqn) -> bool:
     return eqn.params["exponent_bits"] >= info.nexp and eqn.params["mantissa_bits"] >= info.nmant
 
 
+def count_terms(dot: JaxprEqn) -> int:
+    """In each element of a product."""
+    (contracted, _), _ = dot.params["dimension_numbers"]
+    return math.prod(dot.invars[0].aval.shape[axis] for axis in contracted)
+
+
 def is_thin(dot: JaxprEqn, state_size: int) -> bool:
     """Whether a product has no more terms than the state has elements, as an outer one may."""
-    (contracted, _), _ = dot.params["dimension_numbers"]
-    terms = math.prod(dot.invars[0].aval.shape[axis] for axis in contracted)
-    return terms * math.prod(dot.outvars[0].aval.shape) <= state_size
+    return count_terms(dot) * math.prod(dot.outvars[0].aval.shape) <= state_size
 
 
 def _sum_of_products(dot: JaxprEqn, lhs: Array, rhs: Array) -> Array:
@@ -270,6 +308,19 @@ def evaluate(
         for value, array in zip(equation.results, results, strict=True):
             known.setdefault(value, array)
     return [jnp.asarray(read(value)) for value in values]
+
+
+@functions.cached
+def plain_step(loop: Loop) -> Step:
+    """`loop.step`, for operands that lack the mesh or the varying axes of its types."""
+    graph = Graph(loop, differentiable=False, sums=range(loop.num_carry))
+
+    def step(consts: Arrays, carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
+        known = dict(zip(graph.inputs, (*consts, *carry, *xs), strict=True))
+        found = evaluate(graph.outputs, known, Equation.bind_plainly)
+        return sharding.vary_together((carry, loop.results(found)))[1]
+
+    return step
 
 
 def is_inexact(x: Any) -> bool:

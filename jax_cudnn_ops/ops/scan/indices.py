@@ -1,6 +1,7 @@
 """Which element of an array a thread means: indices that are affine in the threads' coordinates."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -149,7 +150,8 @@ def source(value: Value, index: Index) -> tuple[Value, Index]:
     return x, tuple(inside)
 
 
-def covers(shape: Shape, lanes: Sequence[Lane]) -> list[list[Index]]:
+@functools.lru_cache(maxsize=256)
+def covers(shape: Shape, lanes: tuple[Lane, ...]) -> list[list[Index]]:
     """The ways to share an array among the threads, as each thread's elements, the fewest first."""
 
     def ways(sizes: Shape, free: list[Lane], room: int) -> Iterator[list[list[Affine]]]:

@@ -102,10 +102,12 @@ def of_equation(eqn: JaxprEqn) -> Loop:
 _interned = functions.cached(Loop)
 
 
-def reference(consts: Arrays, init: Arrays, xs: Arrays, *, loop: Loop) -> tuple[Arrays, Arrays]:
+def reference(
+    consts: Arrays, init: Arrays, xs: Arrays, *, loop: Loop, step: Step | None = None
+) -> tuple[Arrays, Arrays]:
     xs = [jnp.moveaxis(x, loop.steps_axis(x), 0) for x in xs]
-    step = functools.partial(loop.step, consts)
-    carry, ys = lax.scan(step, init, xs, loop.length, loop.reverse, loop.unroll)
+    body = functools.partial(step or loop.step, consts)
+    carry, ys = lax.scan(body, init, xs, loop.length, loop.reverse, loop.unroll)
     return carry, [jnp.moveaxis(y, 0, loop.steps_axis(y)) for y in ys]
 
 

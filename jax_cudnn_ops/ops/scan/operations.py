@@ -1,6 +1,9 @@
 """The primitives that a scan's body may hold, by where they can run."""
 
-IDENTITIES = {"copy", "name", "optimization_barrier", "pvary", "stop_gradient"}
+IDENTITIES = {
+    *("copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"),
+    "stop_gradient",
+}
 
 STRUCTURAL = {
     *("broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "split", "squeeze"),
@@ -78,7 +81,7 @@ MAPPABLE = {
     *LOOKUPS,
     *("argmax", "argmin", "bitcast_convert_type", "conv_general_dilated", "cumprod", "cumsum"),
     *("digamma", "dot_general", "dynamic_update_slice", "erf_inv", "lgamma", "nextafter"),
-    *("psum_invariant", "random_bits", "random_fold_in", "random_split", "random_unwrap"),
+    *("random_bits", "random_fold_in", "random_split", "random_unwrap"),
     *("random_wrap", "reduce_precision", "scatter", "scatter-add", "sort"),
 }
 """Those that XLA may run on all steps at once, before the kernel or after it."""

@@ -8,23 +8,25 @@ sum over the steps, and the sum of a product is one longer product.
 import contextlib
 import dataclasses
 import enum
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from jax import Array, lax
 
-from jax_cudnn_ops.core import Shape, UnsupportedError, accumulator, functions
+from jax_cudnn_ops.core import Shape, UnsupportedError, accumulator
 from jax_cudnn_ops.ops.common.shapes import with_size
 from jax_cudnn_ops.ops.scan import indices, operations, scalars
 from jax_cudnn_ops.ops.scan.graph import Equation, Graph, Kind, Value, ancestors, is_inexact
-from jax_cudnn_ops.ops.scan.indices import MOST_ELEMENTS, Index, Lane
-from jax_cudnn_ops.ops.scan.loop import Loop, count_bytes
+from jax_cudnn_ops.ops.scan.indices import Index, Lane
+from jax_cudnn_ops.ops.scan.loop import count_bytes
 from jax_cudnn_ops.ops.scan.scalars import Node, Scalars
-from jax_cudnn_ops.runtime import device
 
-_LINEAR = {*operations.STRUCTURAL, *operations.SUMS, "neg", "psum_invariant", "reduce_sum", "sub"}
-_INSTRUCTIONS_PER_BYTE = 20  # That a GPU runs while a byte is written and read again.
+_LINEAR = {*operations.STRUCTURAL, *operations.SUMS, "neg", "reduce_sum", "sub"}
+_MOST_NODES = 4096
 
 
 class When(enum.Enum):
@@ -54,29 +56,40 @@ class Plan:
 
     Attributes:
         sums: for each carry that only adds things up, its terms.
-        outputs: by when and what the kernel writes.
+        outputs: by when and what the kernel writes. Equal values share one.
+        written: those outputs, each once.
+        substitutes: for some terms, an equal value whose total needs fewer outputs.
+        unit: the lane of a cell's units, if the kernel has products.
         nodes: all that a thread computes.
         inputs: the values that XLA provides.
         mapped: the equations that XLA runs on all steps at once.
     """
 
     def __init__(
-        self, graph: Graph, sums: dict[Value, list[Value]], lanes: Sequence[Lane], unit: Lane | None
+        self,
+        graph: Graph,
+        sums: dict[Value, list[Value]],
+        lanes: tuple[Lane, ...],
+        unit: Lane | None,
     ) -> None:
-        self.graph, self.sums, self.lanes, self.unit = graph, sums, lanes, unit
+        self.graph, self.sums, self.lanes = graph, sums, lanes
         self._scalars = Scalars(graph, lanes, unit)
         self.registers = self._scalars.registers
         self.outputs: dict[tuple[When, Value], Output] = {}
+        self.substitutes: dict[Value, Value] = {}
         self._after: set[Value] = set()
         for carry in sorted((x for x in graph.carry if x not in sums), key=lambda x: -x.size):
             self._keep(carry)
-        self._is_inside = self._find_inside()
+        self._stack(graph.ys)
         for term in itertools.chain(*sums.values()):
             self._total(term)
-        self._stack(graph.ys)
 
-        written = (node for output in self.outputs.values() for _, node in output.elements)
+        self.written = list(dict.fromkeys(self.outputs.values()))
+        written = (node for output in self.written for _, node in output.elements)
         self.nodes = scalars.reachable([*self.registers, *self.registers.values(), *written])
+        self.unit = unit if any(node.op == "product" for node in self.nodes) else None
+        if len(self.nodes) > _MOST_NODES:
+            raise UnsupportedError("the body is too long for one thread")
         elements = (node.detail for node in self.nodes if node.op in ("load", "register"))
         self.inputs = list(dict.fromkeys(value for value, _ in elements))
         stacked = {value for when, value in self.outputs if when == When.EACH_STEP}
@@ -95,15 +108,10 @@ class Plan:
         made = (
             y for each in self.mapped if each.name not in operations.CHEAP for y in each.results
         )
-        written = (y for y in self.outputs.values() if y.when == When.EACH_STEP)
+        written = (y for y in self.written if y.when == When.EACH_STEP)
         arrays = {x for x in (*made, *self.inputs) if x.maker and x.kind > Kind.FIXED}
         ys = set(self.graph.ys)
         return count_bytes([*arrays - ys, *(y for y in written if y.value not in ys)])
-
-    def cost(self) -> float:
-        """Of a step, in instructions. Registers count, since they leave room for fewer threads."""
-        work = len(self.nodes) * max(self.threads, device.Device().lanes)
-        return work * (1 + len(self.registers) / 16) + _INSTRUCTIONS_PER_BYTE * self.scratch_bytes
 
     def _keep(self, carry: Value) -> None:
         """Gives each element of a carry to a thread, if possible one that reads it anyway."""
@@ -126,7 +134,15 @@ class Plan:
         found = [(index, self._scalars.element(value, index)) for index in cover]
         if elements := found or self._elements(value):
             dtype = accumulator(value.dtype) if when == When.TOTAL else value.dtype
-            self.outputs[when, value] = Output(value, when, value.shape, dtype, elements)
+            same = (
+                y
+                for y in self.outputs.values()
+                if (y.when, y.elements, y.partial) == (when, elements, None)
+                and y.shape == value.shape
+            )
+            self.outputs[when, value] = next(
+                same, Output(value, when, value.shape, dtype, elements)
+            )
         return bool(elements)
 
     def _write_partial(self, value: Value) -> bool:
@@ -154,16 +170,6 @@ class Plan:
                 return True
         return False
 
-    def _find_inside(self) -> set[Value]:
-        """The values that the kernel should compute, though some of them do not need the carry."""
-        inside = set(self.graph.carry)
-        for equation in self.graph.equations:
-            if any(x in inside for x in equation.operands) or self._scalars.is_narrowing(
-                equation.results[0]
-            ):
-                inside.update(equation.results)
-        return inside
-
     def _stack(self, values: Sequence[Value]) -> None:
         """Sees to it that every step's `values` are there afterwards."""
         pending = list(values)
@@ -171,9 +177,9 @@ class Plan:
             if (value := pending.pop()) in self._after:
                 continue
             self._after.add(value)
-            if value in self._is_inside and not (
-                self._write(value, When.EACH_STEP) or self._write_partial(value)
-            ):
+            if value.kind < Kind.RECURRENT and value not in self._scalars.inside:
+                continue
+            if not (self._write(value, When.EACH_STEP) or self._write_partial(value)):
                 if not value.maker:
                     raise UnsupportedError("an output needs a carry that no thread holds")
                 pending += value.operands
@@ -185,12 +191,49 @@ class Plan:
             if (value := pending.pop()) in seen or value.kind <= Kind.FIXED:
                 continue
             seen.add(value)
-            if value in self._is_inside and self._write(value, When.TOTAL):
+            if value in self._scalars.inside and self._write(value, When.TOTAL):
                 continue
             if operands := linear_operands(value):
                 pending += operands
+            elif is_contraction(value) and (substitute := self._substitute(value)):
+                self.substitutes[value] = substitute
+                pending.append(substitute)
             else:
                 self._stack(value.operands if is_contraction(value) else [value])
+
+    def _substitute(self, dot: Value) -> Value | None:
+        """A product with gates that differ in only the last from some that are written anyway.
+
+        So it is with a GRU's two gradients, and writing both would take more memory than XLA does.
+        """
+        contracted, batch = dot.params["dimension_numbers"]
+        stacked = [
+            x for when, x in self.outputs if when == When.EACH_STEP and x.op == "concatenate"
+        ]
+        for (side, gates), other in itertools.product(enumerate(dot.operands), stacked):
+            if (gates.op, gates.shape, gates.params) != (other.op, other.shape, other.params):
+                continue
+            (*most, last), axis = gates.operands, gates.params["dimension"]
+            is_free = axis not in (*contracted[side], *batch[side]) and gates not in stacked
+            if (
+                is_free
+                and len(most) > 1
+                and most == other.operands[:-1]
+                and last is not other.operands[-1]
+            ):
+                f = functools.partial(_with_last_gate, dot.maker, side, axis)
+                return self.graph.call(f, dot.operands[1 - side], other, last)[0]
+        return None
+
+
+def _with_last_gate(
+    dot: Any, side: int, axis: int, factor: Array, gates: Array, last: Array
+) -> Array:
+    contracted, batch = dot.eqn.params["dimension_numbers"]
+    free = [a for a in range(gates.ndim) if a not in (*contracted[side], *batch[side])]
+    at = free.index(axis) + (factor.ndim - len(contracted[0]) if side else len(batch[0]))
+    whole, part = (dot.bind_plainly(*(x, factor)[:: -1 if side else 1])[0] for x in (gates, last))
+    return lax.concatenate([lax.slice_in_dim(whole, 0, -part.shape[at], axis=at), part], at)
 
 
 def linear_operands(value: Value) -> Sequence[Value]:
@@ -215,78 +258,3 @@ def _require_mappable(equation: Equation) -> None:
         # Other generators give other numbers under `vmap`.
         if (dtype := str(x.dtype)).startswith("key<") and dtype != "key<fry>":
             raise UnsupportedError(f"the body draws random numbers with a {dtype}")
-
-
-def _sums(graph: Graph) -> dict[Value, list[Value]]:
-    sums = {}
-    for carry, following in zip(graph.carry, graph.next, strict=True):
-        terms, pending = [], [following]
-        while pending:
-            value = pending.pop()
-            is_sum = value.op in operations.SUMS and graph.uses[value] == 1
-            if is_sum and all(x.shape == carry.shape for x in value.operands):
-                pending += value.operands
-            else:
-                terms.append(value)
-        if (
-            carry in terms[: len(terms) * (len(terms) > 1)]
-            and graph.uses[carry] == 1
-            and is_inexact(carry)
-        ):
-            sums[carry] = [term for term in terms if term is not carry]
-    return sums if len(sums) < len(graph.carry) else {}
-
-
-def _lane_sizes(state: Value, graph: Graph) -> Iterator[Shape]:
-    """Threads for all of the state, then for a part of its last axis, then for its longer axes."""
-    alike = (y for each in graph.equations if each.name == "reshape" for y in each.results)
-    shapes = [x.shape for x in (state, *alike) if x.size == state.size and x.kind == Kind.RECURRENT]
-    for shape in dict.fromkeys(tuple(size for size in shape if size > 1) for shape in shapes):
-        yield shape
-        for parts in range(2, MOST_ELEMENTS + 1) if shape else ():
-            if (
-                shape[-1] % parts == 0
-                and shape[-1] > parts
-                and (parts <= 8 or shape[-1] // parts <= 32)
-            ):
-                yield (*shape[:-1], shape[-1] // parts)
-        for count in range(1, len(shape) + 1):
-            for axes in itertools.combinations(range(len(shape)), count):
-                if math.prod(shape[axis] for axis in axes) <= MOST_ELEMENTS:
-                    yield tuple(size for axis, size in enumerate(shape) if axis not in axes)
-
-
-def make(loop: Loop) -> Plan:
-    """Raises `UnsupportedError` for a body that no kernel can run."""
-    if isinstance(found := _best(loop), str):
-        raise UnsupportedError(found)
-    return found
-
-
-@functions.cached
-def _best(loop: Loop) -> Plan | str:
-    graph = Graph(loop, differentiable=False)
-    sums = _sums(graph)
-    carried = {x: y for x, y in zip(graph.carry, graph.next, strict=True) if x not in sums}
-    if not carried:
-        return "the loop carries nothing from one step to the next"
-    is_cell = scalars.is_cell(list(carried.values()))
-    # Only a reduction or a short product can make fewer threads the better choice.
-    names = {equation.name for equation in graph.equations}
-    has_choice = not is_cell and names & {*operations.REDUCTIONS, "dot_general"}
-    plans, refusals = [], []
-    for sizes in itertools.islice(
-        dict.fromkeys(_lane_sizes(max(carried, key=lambda x: x.size), graph)), 24
-    ):
-        lanes = list(itertools.starmap(Lane, enumerate(sizes)))
-        for unit in (lanes[::-1] or [Lane(0, 1)]) if is_cell else [None]:
-            try:
-                plans.append(Plan(graph, sums, lanes, unit))
-            except UnsupportedError as refusal:
-                refusals.append(refusal.limit)
-            if plans and not has_choice:
-                return plans[0]
-    if plans:
-        return min(plans, key=Plan.cost)
-    # An operation that no choice of lanes could take is the real cause.
-    return next((why for why in refusals if "mixes" not in why and "width" not in why), refusals[0])

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, unmapped_aval
+from jax.extend.core import ClosedJaxpr, JaxprEqn, mapped_aval
 from jax.interpreters import partial_eval
 
 from jax_cudnn_ops.core import (
@@ -20,11 +20,13 @@ from jax_cudnn_ops.core import (
     jvp_of,
     saveable,
     settings,
+    sharding,
     spread,
 )
 from jax_cudnn_ops.core.backend import require_static
 from jax_cudnn_ops.core.vjp import over_groups
-from jax_cudnn_ops.ops.scan import derivative, native, plan
+from jax_cudnn_ops.ops.scan import derivative, native
+from jax_cudnn_ops.ops.scan.graph import plain_step
 from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, in_runs, reference, run_size
 
 BACKENDS = [Backend("native", native.run, native.unsupported, native.slower)]
@@ -43,6 +45,18 @@ class _Scan(Op):
         return all(x.size for x in arrays)
 
 
+def _on_any_mesh(*operands: Arrays, loop: Loop) -> tuple[Arrays, Arrays]:
+    """The reference. `explain` sees types without their mesh, and lowering with another."""
+
+    def axes(types: Any) -> set[Any]:
+        explicit = (name for x in types for name in x.sharding.mesh.explicit_axes)
+        return {*explicit, *(name for x in types for name in x.manual_axis_type.varying)}
+
+    if axes(list(map(jax.typeof, jax.tree.leaves(operands)))) == axes(loop.body.in_avals):
+        return reference(*operands, loop=loop)
+    return reference(*sharding.vary_together(operands), loop=loop, step=plain_step(loop))
+
+
 def _push_forward(
     operands: Any, _: Any, tangents: Arrays, *, kernels: Context, loop: Loop, moving: Any
 ) -> Arrays:
@@ -59,7 +73,7 @@ def _like_tangents(operands: Any, *_: Any, loop: Loop, moving: Any, **__: Any) -
     return list(itertools.compress(found, derivative.passes(loop, moving).moves))
 
 
-scan = _Scan("scan", reference, BACKENDS)
+scan = _Scan("scan", _on_any_mesh, BACKENDS)
 # Linear in its last operand, and mapped over its first `groups` axes. Only its transpose reads
 # the residuals.
 _tangent = _Scan("scan_tangent", over_groups(_push_forward), like=over_groups(_like_tangents))
@@ -91,22 +105,12 @@ def _differentiate(operands: Any, tangents: Any, context: Context, loop: Loop) -
         return jvp_of(functools.partial(reference, loop=loop), operands, tangents)
     carry, ys = saveable(scan(*operands, context=context, loop=passes.forward), context)
     count = len(passes.moves) - loop.num_carry
-    leaves = jax.tree.leaves(tangents)
+    params = dict(kernels=context, loop=loop, moving=moving, groups=0)
     found = iter(
-        _tangent(
-            operands,
-            ys[count:],
-            leaves,
-            context=context,
-            kernels=context,
-            loop=loop,
-            moving=moving,
-            groups=0,
-        )
+        _tangent(operands, ys[count:], jax.tree.leaves(tangents), context=context, **params)
     )
-    return (carry, ys[:count]), loop.results(
-        [next(found) if moves else None for moves in passes.moves]
-    )
+    every = [next(found) if moves else None for moves in passes.moves]
+    return (carry, ys[:count]), loop.results(every)
 
 
 def _has_no_kernels(passes: derivative.Passes) -> str | None:
@@ -121,7 +125,9 @@ def _steps_to_repeat(passes: derivative.Passes, moving: Any) -> int | None:
     loop = passes.loop
     is_wide = passes.residual_bytes > 2 * loop.stream_bytes
     is_short = len(loop.body.eqns) <= _MOST_UNROLLED and loop.length >= 2 * _RUN
-    if not (is_wide and is_short) or loop.is_unrolled or loop.is_linear or plan.make(loop).unit:
+    if not (is_wide and is_short) or loop.is_unrolled or loop.is_linear:
+        return None
+    if native.unsupported(loop) or native.plan_of(loop).unit:
         return None
     longer = derivative.unrolled(loop, steps := run_size(loop.length, _RUN))
     return None if _has_no_kernels(derivative.passes(longer, moving)) else steps
@@ -152,21 +158,23 @@ def _transpose(
 def _batch(consts: Arrays, init: Arrays, xs: Arrays, *, context: Context, loop: Loop) -> Any:
     (size,) = jnp.broadcast_shapes(*(x.shape[:1] for x in (*consts, *init, *xs)))
     operands = consts, [spread(x, size) for x in init], xs
-    mapped = _mapped(loop, tuple(x.shape[0] for x in jax.tree.leaves(operands)), size)
-    return scan(*operands, context=context, loop=mapped)
+    loop = _mapped(loop, tuple(map(jax.typeof, jax.tree.leaves(operands))))
+    return scan(*operands, context=context, loop=loop)
 
 
 @functions.cached
-def _mapped(loop: Loop, sizes: tuple[int, ...], size: int) -> Loop:
-    """The loop on operands with one more leading axis, of these sizes."""
-    axes = loop.operands([0 if n == size else None for n in sizes])
+def _mapped(loop: Loop, types: tuple[Any, ...]) -> Loop:
+    """The loop on operands of these types, whose first axis is mapped unless its size is 1."""
+    consts, carry, xs = loop.operands(types)
+    size = carry[0].shape[0]
+    axes = loop.operands([0 if x.shape[0] == size else None for x in types])
 
     def step(*operands: Arrays) -> tuple[Arrays, Arrays]:
         shared = jax.tree.map(lambda x: x if len(x) == size else x[0], operands)
-        return jax.vmap(loop.step, axes, axis_size=size)(*shared)
+        return jax.vmap(loop.step, axes)(*shared)
 
-    types = [unmapped_aval(n, 0, x) for n, x in zip(sizes, loop.body.in_avals, strict=True)]
-    return loop.with_step(step, *loop.operands(types), axis=loop.axis + 1)
+    xs = [mapped_aval(loop.length, min(loop.axis + 1, x.ndim - 1), x) for x in xs]
+    return loop.with_step(step, consts, carry, xs, axis=loop.axis + 1)
 
 
 @scan.def_pruning

@@ -1,9 +1,5 @@
 // A block's part of a matrix, held in its registers, times the vectors of kRows rows.
-#include "ops/scan/scalars.cuh"
-
-// kSteps, kIsReversed; kMatrices, kAllRows, kSize; kTeams, kBlocks, kUnits, kRows, kThreads;
-// kIsCooperative
-#include "constants"
+#include "ops/scan/steps.cuh"
 
 constexpr int kWarps = kThreads / kWarp;
 

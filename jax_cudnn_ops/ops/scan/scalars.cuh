@@ -159,8 +159,3 @@ T Shuffle(T x, int distance) {
   }
 }
 
-// The time of the step that is so many after the first.
-template <int steps, bool is_reversed>
-int TimeOf(int step) {
-  return is_reversed ? steps - 1 - step : step;
-}

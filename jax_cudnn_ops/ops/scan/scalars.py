@@ -17,14 +17,17 @@ from jax import lax
 
 from jax_cudnn_ops.core import FLOAT32, FLOATS, UnsupportedError, accumulator, arguments
 from jax_cudnn_ops.ops.scan import indices, operations
-from jax_cudnn_ops.ops.scan.graph import Graph, Kind, Value, ancestors
+from jax_cudnn_ops.ops.scan.graph import Graph, Kind, Value
 from jax_cudnn_ops.ops.scan.indices import MOST_ELEMENTS, Affine, Index, Lane, Mixes
 from jax_cudnn_ops.runtime import kernels
 
 SHORT_PRODUCT = 8
 """The most terms of a product that a thread adds up alone."""
 
-_MOST_NODES = 8192
+COARSE = lax.Tolerance(rtol=2**-10)
+"""As the `accuracy` of `lax.tanh`, it allows the GPU's own instruction."""
+
+_MOST_NODES = 2**15  # With those of attempts that came to nothing.
 _MOST_REGISTERS = 96
 _WARP = 32
 
@@ -71,7 +74,13 @@ class Scalars:
     def __init__(self, graph: Graph, lanes: Sequence[Lane], unit: Lane | None) -> None:
         self.graph, self.lanes, self.unit = graph, lanes, unit
         self.registers: dict[Node, Node] = {}  # With their next values.
-        self.is_closed = False  # To new registers and products, and to reductions left to XLA.
+        self.is_closed = False  # To new registers and products, and to loads of what is `inside`.
+        self.inside = set(graph.carry)  # What the kernel should compute, if it can.
+        for equation in graph.equations:
+            if self.inside.intersection(equation.operands) or self._is_narrowing(
+                equation.results[0]
+            ):
+                self.inside.update(equation.results)
         self._nodes: dict[Any, Node] = {}
         self._elements: dict[Element, Node] = {}
         self._open: list[Node] = []
@@ -136,17 +145,16 @@ class Scalars:
             return leaf("register" if value.kind == Kind.RECURRENT else "load", (value, index))
         if value.kind == Kind.RECURRENT:
             return self._compute(value, index)
-        is_narrowing = self.is_narrowing(value)
         is_cheap = value.kind == Kind.STEPWISE and value.op in operations.ELEMENTWISE
-        if is_narrowing or is_cheap or value.op in operations.STRUCTURAL:
+        if is_cheap or value in self.inside or value.op in operations.STRUCTURAL:
             try:
                 return self._compute(value, index)
             except UnsupportedError:
-                if is_narrowing and self.is_closed:
+                if self.is_closed and value in self.inside:
                     raise
         return leaf("load", (value, index))
 
-    def is_narrowing(self, value: Value) -> bool:
+    def _is_narrowing(self, value: Value) -> bool:
         """Whether it reduces an array as wide as the state, which XLA might write out first."""
         if self.unit or value.kind < Kind.STEPWISE or value.op not in operations.REDUCTIONS:
             return False
@@ -172,12 +180,15 @@ class Scalars:
             raise UnsupportedError(
                 f"the carry goes through {op}{' as complex numbers' * is_complex}"
             )
-        if params.get("out_dtype") or params.get("accuracy"):
+        is_coarse = op == "tanh" and _allows_coarse(value)
+        if params.get("out_dtype") or (params.get("accuracy") and not is_coarse):
             raise UnsupportedError(f"the body has a {op} with its own dtype or accuracy")
         parts = [(x, indices.broadcast(index, x.shape)) for x in value.operands]
         if op in operations.SUMS:
             return parts, functools.partial(self._add, value)
-        detail = int(params[operations.DETAILS[op]]) if op in operations.DETAILS else None
+        detail = (
+            int(params[operations.DETAILS[op]]) if op in operations.DETAILS else is_coarse or None
+        )
         return parts, functools.partial(self.node, op, value.dtype, detail=detail)
 
     def _fold(self, op: str, dtype: np.dtype, terms: Iterable[Node]) -> Node:
@@ -186,28 +197,33 @@ class Scalars:
     def convert(self, x: Node, dtype: np.dtype) -> Node:
         return x if x.dtype == dtype else self.node("convert_element_type", dtype, x)
 
+    def _can_spread(self, size: int, index: Index) -> bool:
+        """Whether the threads of the last lane can share the terms of a reduction."""
+        if not self.lanes or (lane := self.lanes[-1]) in indices.lanes_of(index):
+            return False
+        return self.neighbours(lane)[1] == lane.size and size % lane.size == 0
+
     def _reduce(self, value: Value, index: Index) -> Rule:
         (x,), axes, op = value.operands, value.params["axes"], operations.REDUCTIONS[value.op or ""]
-        places = {
-            axis: [Affine(i) for i in range(min(x.shape[axis], MOST_ELEMENTS + 1))] for axis in axes
-        }
-        threads, last = 1, max(axes, default=None)
-        if (
-            self.lanes
-            and last is not None
-            and (lane := self.lanes[-1]) not in indices.lanes_of(index)
-        ):
-            if self.neighbours(lane)[1] == lane.size and x.shape[last] % lane.size == 0:
-                starts = range(0, x.shape[last], threads := lane.size)[: MOST_ELEMENTS + 1]
-                places[last] = [indices.along(lane) + start for start in starts]
-        if not 0 < math.prod(map(len, places.values())) <= MOST_ELEMENTS:
+        counts, lane = {axis: x.shape[axis] for axis in axes}, Lane(0, 1)
+        if axes and self._can_spread(x.shape[max(axes)], index):
+            lane = self.lanes[-1]
+            counts[max(axes)] //= lane.size
+        if not 0 < math.prod(counts.values()) <= MOST_ELEMENTS:
             raise Mixes
-        every = (dict(zip(places, at, strict=True)) for at in itertools.product(*places.values()))
+        places = [
+            [
+                indices.along(lane) + i * lane.size if axis == max(axes) else Affine(i)
+                for i in range(count)
+            ]
+            for axis, count in counts.items()
+        ]
+        every = (dict(zip(counts, at, strict=True)) for at in itertools.product(*places))
 
         def combine(*terms: Node) -> Node:
             wide = accumulator(value.dtype)
             own = self._fold(op, wide, (self.convert(term, wide) for term in terms))
-            return self.convert(self.across(op, own, 1, threads), value.dtype)
+            return self.convert(self.across(op, own, 1, lane.size), value.dtype)
 
         return [(x, indices.merge(len(x.shape), at, index)) for at in every], combine
 
@@ -270,22 +286,18 @@ class Scalars:
         return total
 
 
+def _allows_coarse(value: Value) -> bool:
+    return (
+        getattr(value.params.get("accuracy"), "rtol", 0) >= COARSE.rtol and value.dtype.itemsize < 8
+    )
+
+
 def _weights(product: Value, elements: Sequence[Element]) -> Weights:
     dtypes = {x.dtype for x in product.operands}
     dtype = dtypes.pop() if len(dtypes) == 1 else max(FLOAT32, *dtypes, key=lambda d: d.itemsize)
     dtype = jnp.promote_types(dtype, product.dtype) if product.dtype.itemsize == 8 else dtype
     precision = arguments.precision("scan", product.params["precision"] or "default")
     return Weights(dtype, dtype == FLOAT32 and precision == lax.Precision.HIGHEST, tuple(elements))
-
-
-def is_cell(carried: Sequence[Value]) -> bool:
-    """Whether these next values of the carry need a product that is too long for one thread."""
-    for equation in ancestors(carried):
-        if equation.name == "dot_general" and equation.results[0].kind == Kind.RECURRENT:
-            (contracted, _), _ = equation.eqn.params["dimension_numbers"]
-            if math.prod(equation.operands[0].shape[axis] for axis in contracted) > SHORT_PRODUCT:
-                return True
-    return False
 
 
 def reachable(nodes: Iterable[Node]) -> list[Node]:

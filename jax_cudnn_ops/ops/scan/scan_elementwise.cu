@@ -1,17 +1,12 @@
 // A scan whose threads need nothing of one another beyond their warp. Each keeps its part of the
 // carry in registers. A step is far shorter than a load, so inputs come kAhead steps at a time,
 // while the steps before them run.
-#include "ops/scan/scalars.cuh"
-
-// kSteps, kIsReversed, kLanes, kThreads; kAhead (0 if a step's inputs fill the registers)
-#include "constants"
+#include "ops/scan/steps.cuh"
 
 // PARAMETERS, ARGUMENTS and Body, as source.py describes them
 #include "generated"
 
 constexpr int kBatch = kAhead ? kAhead : 1, kOdd = kSteps % kBatch;
-
-__forceinline__ int Time(int step) { return TimeOf<kSteps, kIsReversed>(step); }
 
 template <int count>
 struct Batch {
@@ -45,6 +40,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) scan_elementwise(PARAMETE
     for (int first = kOdd; first < kSteps; first += kBatch) {
       const Batch<kBatch> now = next;
       if (first + kBatch < kSteps) next = Batch<kBatch>(body, first + kBatch);
+#pragma unroll
+      for (int i = 0; i < kBatch * kPrefetches; i += kSector) {
+        body.Prefetch(Time(min(first + 2 * kBatch + i + int(threadIdx.x % kSector), kSteps - 1)));
+      }
       now.Run(body, first);
     }
   }

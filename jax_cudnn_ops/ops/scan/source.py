@@ -4,48 +4,31 @@
     Load(t), Prefetch(t)                read a step's `Inputs`, or bring them into L2
     Prepare(inputs)                     computes all that is `Known` without the carry
     Step(t, known, meanwhile)           advances the carry, and writes the step's outputs
+    Flush(t)                            writes those outputs that `Step` has put off
     Finish()                            writes the last carry and the totals
 
-A cell calls `meanwhile` while it waits for the other blocks.
+A cell calls `meanwhile` while it waits for the other blocks. What it computes after its last wait
+it puts off, so that the next step's operands go out first.
 """
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_cudnn_ops.core import BFLOAT16, FLOAT16, Shape, accumulator
+from jax_cudnn_ops.core import BFLOAT16, FLOAT16, accumulator
 from jax_cudnn_ops.ops.scan import indices, operations, scalars
-from jax_cudnn_ops.ops.scan.cells import Division
+from jax_cudnn_ops.ops.scan.cells import Cell
+from jax_cudnn_ops.ops.scan.division import Division
 from jax_cudnn_ops.ops.scan.graph import Kind
 from jax_cudnn_ops.ops.scan.indices import Affine, Index, Lane
 from jax_cudnn_ops.ops.scan.plan import Output, Plan, When
 from jax_cudnn_ops.ops.scan.scalars import Node
+from jax_cudnn_ops.ops.scan.tensors import Layout
 from jax_cudnn_ops.runtime import kernels
 from jax_cudnn_ops.runtime.program import packed_strides
 
 _WRAPPING = {*operations.SUMS, "integer_pow", "mul", "neg", "square", "sub"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Tensor:
-    """An argument of the kernel, as one device has it."""
-
-    name: str
-    shape: Shape
-    dtype: np.dtype
-    steps_axis: int | None
-
-    def at(self, index: Index, partial: tuple[Lane, int] | None = None) -> str:
-        strides, terms = list(packed_strides(self.shape)), []
-        if self.steps_axis is not None:
-            terms.append(f"t * {strides.pop(self.steps_axis)}LL")
-        place = sum(map(Affine.__mul__, index, strides), Affine())
-        for lane, factor in place.terms:
-            divisor = f" / {partial[1]}" if partial and partial[0] == lane else ""
-            terms.append(f"lane{lane.number}{divisor} * {factor}")
-        return f"{self.name}[{' + '.join([*terms, str(place.offset)])}]"
 
 
 def _type(x: Any) -> str:
@@ -77,7 +60,7 @@ def _expression(node: Node) -> str:
         return _literal(np.frombuffer(node.detail, node.dtype)[0])
     if node.op == "shuffle":
         return f"Shuffle({operands[0]}, {node.detail})"
-    if node.op == "tanh" and node.dtype == BFLOAT16:
+    if node.op == "tanh" and (node.detail or node.dtype == BFLOAT16):
         return _rounded(f"CoarseTanh({operands[0]})", node.dtype)
     if node.dtype.kind in "iu" and node.op in _WRAPPING:
         operands = [f"Unsigned({x})" for x in operands]
@@ -103,175 +86,170 @@ def _method(signature: str, lines: Iterable[str]) -> list[str]:
     return _block(f"__forceinline__ {signature}", lines)
 
 
-@dataclasses.dataclass
+def _stored(x: Any) -> str:
+    return kernels.TYPES[x.dtype.name]
+
+
 class Body:
-    """Attributes:
-    plan: what a thread does.
-    tensors: for each of the plan's inputs, and then for each of its outputs.
-    sizes: of the lanes on one device.
-    division: of a cell. Each stage has two more tensors between those: its weights and board.
+    """Its `str` is the source.
+
+    The kernel's arguments are the plan's inputs, each stage's weights, each stage's board, and the
+    plan's outputs.
     """
 
-    plan: Plan
-    tensors: Mapping[Any, Tensor]
-    sizes: Mapping[Lane, int]
-    division: Division | None
-
-    def __post_init__(self) -> None:
-        plan = self.plan
+    def __init__(
+        self, plan: Plan, layout: Layout, cell: Cell | None = None, division: Division | None = None
+    ) -> None:
+        self.plan, self.cell, self.division = plan, cell, division
+        self.tensors, self.sizes = layout.tensors, layout.sizes
         self._fixed = [x for x in plan.nodes if x.kind <= Kind.FIXED]
         self._stepwise = [x for x in plan.nodes if x.kind == Kind.STEPWISE]
         self._recurrent = [x for x in plan.nodes if x.kind == Kind.RECURRENT]
-        self._loads = [x for x in self._stepwise if x.op == "load"]
-        self._stages = self.division.cell.stages if self.division else []
-        elements = [(y, *element) for y in plan.outputs.values() for element in y.elements]
+        self._stages = cell.stages if cell else []
+        elements = [(y, *element) for y in plan.written for element in y.elements]
         self._writes = {when: [each for each in elements if each[0].when == when] for when in When}
+        self._totals = list(dict.fromkeys(node for *_, node in self._writes[When.TOTAL]))
         read = {*(x for y in self._recurrent for x in y.operands), *plan.registers.values()}
         read |= {node for *_, node in elements}
         self._known = [x for x in self._stepwise if x in read]
+        # The methods add to these. A pointer leaves one instruction for each address in a step.
+        self._pointers: dict[str, str] = {}
+        self._late: list[Node] = []
 
     def __str__(self) -> str:
-        def parameter(x: Tensor, const: str) -> tuple[str, str]:
-            return f"Tensor<{const}{kernels.TYPES[x.dtype.name]}>", x.name
-
-        parameters = [parameter(self.tensors[x], "const ") for x in self.plan.inputs]
-        for n, stage in enumerate(self._stages):
-            parameters.append((f"Tensor<const {kernels.TYPES[stage.dtype.name]}>", f"weights{n}"))
-        parameters += [("Tensor<unsigned char>", f"board{n}") for n in range(len(self._stages))]
-        parameters += [parameter(self.tensors[y], "") for y in self.plan.outputs.values()]
+        inputs, stages = map(self.tensors.get, self.plan.inputs), list(enumerate(self._stages))
+        parameters = {x.name: f"const {_stored(x)}" for x in inputs if x}
+        parameters |= {f"weights{n}": f"const {_stored(stage)}" for n, stage in stages}
+        parameters |= {f"board{n}": "unsigned char" for n, _ in stages}
+        parameters |= {self.tensors[y].name: _stored(y) for y in self.plan.written}
+        declared = [f"Tensor<{kind}> {name}" for name, kind in parameters.items()]
+        methods = [*self._inputs(), *self._step(), *self._finish(), *self._start(), *self._cell()]
         members = [
-            *(f"{kind} {name};" for kind, name in parameters),
+            *(f"{each};" for each in declared),
             "bool is_real, has_cell;",
             *(f"long long lane{lane.number};" for lane in self.plan.lanes),
+            *(f"decltype({place}) {name};" for place, name in self._pointers.items()),
             *_declare(self._fixed),
             *(f"{_type(x)} carry{x.number};" for x in self.plan.registers),
-            *(f"{_type(x)} total{n};" for n, (*_, x) in enumerate(self._writes[When.TOTAL])),
+            *(f"{_type(x)} total{x.number};" for x in self._totals),
+            *(f"{_type(x)} late{x.number};" for x in self._late),
         ]
-        methods = [*self._start(), *self._inputs(), *self._step(), *self._finish(), *self._cell()]
-        return "\n".join(
-            [
-                f"#define PARAMETERS {', '.join(map(' '.join, parameters))}",
-                f"#define ARGUMENTS {', '.join(name for _, name in parameters)}",
-                *_block("struct Body", [*members, *methods], ";"),
-            ]
+        macros = (
+            f"#define PARAMETERS {', '.join(declared)}",
+            f"#define ARGUMENTS {', '.join(parameters)}",
         )
+        return "\n".join([*macros, *_block("struct Body", [*members, *methods], ";")])
+
+    def _element(self, key: Any, index: Index, partial: tuple[Lane, int] | None = None) -> str:
+        tensor = self.tensors[key]
+        strides = list(packed_strides(tensor.shape))
+        step = None if tensor.steps_axis is None else strides.pop(tensor.steps_axis)
+        place, terms = sum(map(Affine.__mul__, index, strides), Affine()), ["0"]
+        for lane, factor in place.terms:
+            divisor = f" / {partial[1]}" if partial and partial[0] == lane else ""
+            terms.append(f"lane{lane.number}{divisor} * {factor}")
+        if step is None:
+            return f"{tensor.name}[{' + '.join(terms)} + {place.offset}]"
+        pointer = f"{tensor.name} + ({' + '.join(terms)})"
+        name = self._pointers.setdefault(pointer, f"at{len(self._pointers)}")
+        return f"({name} + t * {step}LL)[{place.offset}]"
 
     def _read(self, node: Node) -> str:
-        value, index = node.detail
-        return self.tensors[value].at(index)
+        return self._element(*node.detail)
 
     def _write(self, output: Output, index: Index, text: str) -> str:
         """Of the threads that have the same element, the first writes it."""
-        used = indices.lanes_of(index)
-        tests = [
-            "is_real",
-            *(f"lane{lane.number} == 0" for lane in self.plan.lanes if lane not in used),
-        ]
-        tests += (
-            [f"lane{output.partial[0].number} % {output.partial[1]} == 0"] if output.partial else []
-        )
-        return f"if ({' && '.join(tests)}) Write({self.tensors[output].at(index, output.partial)}, {text});"
+        spare = [lane for lane in self.plan.lanes if lane not in indices.lanes_of(index)]
+        tests = ["is_real", *(f"lane{lane.number} == 0" for lane in spare)]
+        if output.partial:
+            tests.append(f"lane{output.partial[0].number} % {output.partial[1]} == 0")
+        place = self._element(output, index, output.partial)
+        return f"if ({' && '.join(tests)}) Write({place}, {text});"
 
-    def _start(self) -> list[str]:
-        cell = self.division and self.division.cell
-        digits = (
-            {"matrix": cell.matrix_lanes, "row": cell.row_lanes, "unit": [cell.unit]}
-            if cell
-            else {"row": self.plan.lanes}
-        )
+    def _start(self) -> Iterator[str]:
+        digits: dict[str, Sequence[Lane]] = {"row": self.plan.lanes}
+        if cell := self.cell:
+            digits = {"matrix": cell.matrix_lanes, "row": cell.row_lanes, "unit": [cell.unit]}
         lines = [
             f"lane{lane.number} = TakeDigit<{self.sizes[lane]}>({number});"
             for number, lanes in digits.items()
             for lane in reversed(lanes)
-            if lane in self.plan.lanes
         ]
-        lines += [
-            _assign(x, f"Read({self._read(x)})" if x.op == "load" else None) for x in self._fixed
-        ]
+        lines += [f"{name} = Opaque({place});" for place, name in self._pointers.items()]
+        for x in self._fixed:
+            lines.append(_assign(x, f"Read({self._read(x)})" if x.op == "load" else None))
         lines += [f"carry{x.number} = Read({self._read(x)});" for x in self.plan.registers]
-        lines += [f"total{n} = {{}};" for n in range(len(self._writes[When.TOTAL]))]
-        return _method("void Start(long long matrix, long long row, int unit)", lines)
+        lines += [f"total{x.number} = {{}};" for x in self._totals]
+        yield from _method("void Start(long long matrix, long long row, int unit)", lines)
 
     def _inputs(self) -> Iterator[str]:
-        loads = self._loads
-        yield from _block(
-            "struct Inputs", (f"{kernels.TYPES[x.dtype.name]} {_name(x)};" for x in loads), ";"
-        )
+        loads = {x: self._read(x) for x in self._stepwise if x.op == "load"}
+        yield from _block("struct Inputs", (f"{_stored(x)} {_name(x)};" for x in loads), ";")
         yield from _block("struct Known", (f"{_type(x)} {_name(x)};" for x in self._known), ";")
-        yield from _method(
-            "Inputs Load(int t) const", [f"return {{{', '.join(map(self._read, loads))}}};"]
-        )
-        yield from _method(
-            "void Prefetch(int t) const", (f"PrefetchToL2(&{self._read(x)});" for x in loads)
-        )
-        lines = [
-            _assign(x, f"Read(inputs.{_name(x)})" if x.op == "load" else None)
-            for x in self._stepwise
+        yield from _method("Inputs Load(int t) const", [f"return {{{', '.join(loads.values())}}};"])
+        prefetches = (f"PrefetchToL2(&{place});" for place in loads.values())
+        yield from _method("void Prefetch(int t) const", prefetches)
+        lines = _declare(self._stepwise)
+        for x in self._stepwise:
+            lines.append(_assign(x, f"Read(inputs.{_name(x)})" if x in loads else None))
+        lines += [
+            f"Settle({_name(x)});" for x in self._known if self._stages and _type(x) == "float"
         ]
-        result = f"return {{{', '.join(map(_name, self._known))}}};"
-        yield from _method(
-            "Known Prepare(const Inputs& inputs) const", [*_declare(self._stepwise), *lines, result]
-        )
+        lines.append(f"return {{{', '.join(map(_name, self._known))}}};")
+        yield from _method("Known Prepare(const Inputs& inputs) const", lines)
 
-    def _step(self) -> list[str]:
+    def _step(self) -> Iterator[str]:
         """Each stage's operands go out as early as they can, and other work fills the wait."""
-        lines = [*_declare([*self._known, *self._recurrent])]
-        lines += [f"{_name(x)} = known.{_name(x)};" for x in self._known]
-        lines += [f"{_name(x)} = carry{x.number};" for x in self.plan.registers]
         done = {*self._fixed, *self._stepwise, *self.plan.registers}
-        waiting = [
-            (node, self._write(y, index, _name(node)))
-            for y, index, node in self._writes[When.EACH_STEP]
-        ]
-        waiting += [
-            (x, f"total{n} = total{n} + {_name(x)};")
-            for n, (*_, x) in enumerate(self._writes[When.TOTAL])
-        ]
+        writes = list(self._writes[When.EACH_STEP])
 
-        def compute(nodes: Sequence[Node], *, writes: bool) -> list[str]:
-            found = []
+        def compute(nodes: Sequence[Node]) -> Iterator[str]:
             for node in nodes:
                 if node not in done and node.op != "product" and done.issuperset(node.operands):
-                    found.append(_assign(node))
                     done.add(node)
-            if writes:
-                found += [line for node, line in waiting if node in done]
-                waiting[:] = [(node, line) for node, line in waiting if node not in done]
-            return _block("if (has_cell)", found)
+                    yield _assign(node)
 
+        def write() -> list[str]:
+            ready = [self._write(y, index, _name(x)) for y, index, x in writes if x in done]
+            writes[:] = [each for each in writes if each[2] not in done]
+            return ready
+
+        lines = _declare([*self._known, *self._recurrent])
+        lines += [f"{_name(x)} = known.{_name(x)};" for x in self._known]
+        lines += [f"{_name(x)} = carry{x.number};" for x in self.plan.registers]
         for n, stage in enumerate(self._stages):
-            lines += compute(scalars.reachable(stage.operands), writes=False)
+            lines += _block("if (has_cell)", compute(scalars.reachable(stage.operands)))
             lines.append(f"stage{n}.Send({{{', '.join(map(_name, stage.operands))}}});")
-            lines += [*compute(self._recurrent, writes=True), *["meanwhile();"] * (n == 0)]
-            lines.append(f"const auto sums{n} = stage{n}.Receive();")
-            lines += [
-                _assign(y, _rounded(f"sums{n}.at[{i}]", y.dtype))
-                for i, y in enumerate(stage.products)
-            ]
+            others = [*compute(self._recurrent), *write(), *["meanwhile();"] * (n == 0)]
+            lines += [*_block("if (has_cell)", others), f"const auto sums{n} = stage{n}.Receive();"]
+            for i, y in enumerate(stage.products):
+                lines.append(_assign(y, _rounded(f"sums{n}.at[{i}]", y.dtype)))
             done.update(stage.products)
-        lines += compute(self._recurrent, writes=True)
-        lines += [f"carry{x.number} = {_name(y)};" for x, y in self.plan.registers.items()]
-        return [
-            "template <typename F>",
-            *_method("void Step(int t, const Known& known, F meanwhile)", lines),
-        ]
+        last = [*compute(self._recurrent), *([] if self._stages else write())]
+        self._late += dict.fromkeys(node for *_, node in writes)
+        last += [f"late{x.number} = {_name(x)};" for x in self._late]
+        last += [f"total{x.number} = total{x.number} + {_name(x)};" for x in self._totals]
+        last += [f"carry{x.number} = {_name(y)};" for x, y in self.plan.registers.items()]
+        yield "template <typename F>"
+        signature = "void Step(int t, const Known& known, F meanwhile)"
+        yield from _method(signature, [*lines, *_block("if (has_cell)", last)])
+        late = (self._write(y, index, f"late{x.number}") for y, index, x in writes)
+        yield from _method("void Flush(int t)", late)
 
-    def _finish(self) -> list[str]:
-        lines = [
-            self._write(y, index, f"carry{x.number}") for y, index, x in self._writes[When.LAST]
-        ]
-        lines += [
-            self._write(y, index, f"total{n}")
-            for n, (y, index, _) in enumerate(self._writes[When.TOTAL])
-        ]
-        return _method("void Finish()", lines)
+    def _finish(self) -> Iterator[str]:
+        lines = (
+            self._write(y, index, f"{name}{x.number}")
+            for when, name in [(When.LAST, "carry"), (When.TOTAL, "total")]
+            for y, index, x in self._writes[when]
+        )
+        yield from _method("void Finish()", lines)
 
     def _cell(self) -> Iterator[str]:
         if not self.division:
             return
         numbers = range(len(self._stages))
         for n, stage in enumerate(self._stages):
-            exchange, _, inputs, splits = self.division.tiling(stage)
+            exchange, _, inputs, splits = self.division.tiling(stage.shape)
             shape = len(stage.operands), len(stage.products), inputs, splits, int(stage.is_exact)
             yield f"{exchange}<{kernels.TYPES[stage.dtype.name]}, {', '.join(map(str, shape))}> stage{n};"
         yield from _block(

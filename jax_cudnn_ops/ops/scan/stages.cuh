@@ -96,7 +96,8 @@ class Stage {
     Wide at[products];
   };
 
-  __forceinline__ void Start(const T* weights, long long number, bool is_real) {
+  __forceinline__ void Start(const T* weights, long long number, bool has_cell, bool is_real) {
+    place_.has_cell = has_cell;
     product_.Start(weights, number);
     is_real_ = is_real;
   }

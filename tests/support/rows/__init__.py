@@ -15,6 +15,7 @@ from support.rows import (
     recurrent,
     reduction,
     sampling,
+    scan,
     softmax,
 )
 
@@ -41,6 +42,7 @@ NATIVE = [
     for row in ROWS
     if row.native_calls
 ]
+NATIVE += [dataclasses.replace(row, family=scan.__name__) for row in scan.ROWS]
 ON_EACH_BACKEND = ROWS + NATIVE
 TRANSFORMED = [row for row in ON_EACH_BACKEND if row.transformed]
 BY_NAME = {row.name: row for row in ON_EACH_BACKEND}

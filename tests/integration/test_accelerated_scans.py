@@ -1,0 +1,86 @@
+"""`accelerate` on the scans of unmodified frameworks, and inside other loops."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support.bodies import BODIES, check, kernels, with_gradients
+from support.cells import CELLS
+from support.harness import assert_close, normal
+
+import jax_cudnn_ops as jco
+
+pytestmark = pytest.mark.usefixtures("emulated")
+ON_A_CPU = [
+    *("linen-lstm-lengths", "nnx-gru", "linen-resets-seeds", "equinox-lstm", "haiku-gru"),
+    *("keras-gru-mask", "fori_loop-filter"),
+]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.gpu] * (n not in ON_A_CPU)) for n in CELLS]
+)
+def test_a_frameworks_scan(name, request):
+    if name.startswith("keras"):
+        request.getfixturevalue("keras")
+    f, inputs = CELLS[name]()
+    check(jco.accelerate(f), f, inputs, count=4 if "bidirectional" in name else 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["linen-gru", *(pytest.param(n, marks=pytest.mark.gpu) for n in ON_A_CPU[:5])]
+)
+def test_a_gradient_inside(name):
+    """JAX's own backward scan carries the weights' gradients."""
+    f, inputs = CELLS[name]()
+    with jax.default_matmul_precision("highest"):
+        step = partial(with_gradients, f)
+        assert kernels(jco.accelerate(step), *inputs) == ["scan_cell"] * 2
+        assert_close(jax.jit(jco.accelerate(step))(*inputs), jax.jit(step)(*inputs), 4e-5)
+
+
+def test_a_scan_inside_a_training_loop():
+    f, (x, decay) = BODIES["spiking"](lax.scan)
+
+    def train(decay):
+        def update(decay, x):
+            return decay - jax.grad(lambda d: f(x, d)[1].sum())(decay) / 99, None
+
+        return lax.scan(update, decay, np.stack([x, -x, 2 * x, x]))[0]
+
+    entries = jco.explain(jco.accelerate(train), decay)
+    assert [entry.implementation for entry in entries] == ["xla", "native", "native"]
+    assert_close(jax.jit(jco.accelerate(train))(decay), train(decay))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("how", ["shard_map", "explicit"])
+def test_on_a_mesh(how):
+    f, inputs = BODIES["exponential_gates"](lax.scan, batch=4)
+    specs = [jax.P(None, "data"), *[jax.P()] * 3]
+
+    def cell(x, w, u, bias):
+        def step(h, x):
+            a, b = jnp.split(x @ w + h @ u + bias[None], [len(u)], 1)
+            return (1 - jax.nn.sigmoid(a)) * h + jnp.tanh(b[:, : len(u)]), h
+
+        return lax.scan(step, (x[0] @ w)[:, : len(u)], x)[1]
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        f = (
+            jax.shard_map(cell, in_specs=tuple(specs), out_specs=specs[0])
+            if how == "shard_map"
+            else cell
+        )
+        check(jco.accelerate(f), f, jax.device_put(inputs, specs))
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("implementation", ["auto", "native", "cudnn"], indirect=True)
+def test_a_map_is_left_alone(implementation):
+    """It is often there to save memory."""
+    (entry,) = jco.explain(jco.accelerate(partial(lax.map, jnp.sin)), normal((8, 3)))
+    assert (entry.implementation, "carries nothing" in entry.reason) == ("xla", True)
