@@ -111,12 +111,16 @@ void AwaitCount(const int* counter, int least) {
 
 // The same for blocks that all run at once, and wait only briefly. The count may wrap around.
 inline void Arrive(unsigned* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter)) : "memory");
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter))
+               : "memory");
 }
 
 inline void AwaitArrivals(const unsigned* counter, unsigned least) {
   for (unsigned count = least - 1; int(count - least) < 0;) {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(__cvta_generic_to_global(counter)) : "memory");
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                 : "=r"(count)
+                 : "l"(__cvta_generic_to_global(counter))
+                 : "memory");
   }
 }
 

@@ -5,7 +5,6 @@ Each test runs one program twice, with `accelerate` and with nothing in its plac
 
 import copy
 import functools
-import gc
 import pickle
 
 import equinox as eqx

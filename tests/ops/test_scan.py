@@ -50,7 +50,14 @@ def test_the_random_bodies_have_every_operation():
 
     draws = (random_bodies.draw(seed, lax.scan) for seed in range(0, 24, 2))
     found = set().union(*(names(jax.make_jaxpr(f)(*inputs).jaxpr) for f, inputs in draws))
-    in_gradients = {"add_any", "one_minus_square"}
+    in_gradients = {
+        "add_any",
+        "fma",
+        "fmuladd",
+        "log2",
+        "one_minus_square",
+        "polynomial",
+    }  # Of some JAX.
     assert {
         *operations.ELEMENTWISE,
         *operations.STRUCTURAL,
@@ -145,6 +152,20 @@ def test_other_dtypes(name, dtype, native):
     ours, plain, inputs = both(name)
     tolerance = {"bfloat16": 0.15, "float16": 0.02, "float64": 1e-11}[dtype.name]
     check(ours, plain, [x.astype(dtype) for x in inputs], tolerance)
+
+
+def test_a_maximum_is_compared_with_the_numbers_that_it_came_from(native):
+    """The kernel's `exp` and XLA's differ in the last digit."""
+
+    def f(scan, x):
+        def step(wins, x):
+            y = jnp.exp(jnp.tanh(x))
+            return 0.5 * wins + (y == y.max(1, keepdims=True)), None
+
+        return scan(step, 0 * x[0], x)[0]
+
+    x = normal((6, 9, 131))
+    assert_close(f(jco.scan, x), f(lax.scan, x))
 
 
 def test_nan_stays_in_its_row(native):

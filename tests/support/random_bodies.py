@@ -89,7 +89,7 @@ def draw(seed, scan):
             (shuffle,), (reduce,) = turns(SHUFFLES, 1), turns(REDUCTIONS, 1)
             for unary, binary in zip(turns(UNARY, 4), turns(BINARY, 4), strict=True):
                 pool.append(jnp.tanh(binary(unary(pool[-1] + x / 8), pick(pool)) / 2))
-                if is_cell and pick([True, False]) or is_cell and len(pool) == 4:
+                if (is_cell and pick([True, False])) or (is_cell and len(pool) == 4):
                     a, b = jnp.split(pool[-1] @ weights, 2, 1)
                     pool.append(a * jax.nn.sigmoid(b))
             m = jnp.tanh(shuffle(m) / 2 + pool[-1][..., None] * jnp.linspace(0.2, 1, 4)[None, None])

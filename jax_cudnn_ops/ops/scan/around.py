@@ -58,7 +58,7 @@ class AllSteps:
             elif value.maker and output.partial:
                 self.known[value] = self.apply(value.maker, written[output])[0].astype(value.dtype)
             elif when == When.EACH_STEP:
-                self.known[value] = written[output]
+                self.known.setdefault(value, written[output])
 
         def last(x: Value) -> Array:
             if x not in plan.sums:

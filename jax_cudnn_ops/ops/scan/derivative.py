@@ -60,7 +60,7 @@ class Passes:
             known = dict(zip(graph.inputs, (*consts, *carry, *xs), strict=False))
             return evaluate(graph.next, known), evaluate([*ys, *self._saved], known)
 
-        self.forward = loop.with_step(step, *loop.types)
+        self.forward = loop.with_step(step, *loop.types, is_derived=True)
 
     def _both_halves(self) -> Loop:
         """Not to be run: its `xs` end in the cotangents, and its `ys` in the gradients."""
@@ -109,7 +109,9 @@ class Passes:
         changes = dict(
             reverse=not loop.reverse, is_linear=loop.is_linear and counts[1] == 1 == loop.num_carry
         )
-        return loop.with_step(step, loop.types[0], carry, [x.aval for x in inputs], **changes)
+        return loop.with_step(
+            step, loop.types[0], carry, [x.aval for x in inputs], is_derived=True, **changes
+        )
 
     @functools.cached_property
     def tangent(self) -> Loop:
@@ -132,7 +134,7 @@ class Passes:
         types = (
             [*x, *itertools.compress(x, mask)] for x, mask in zip(loop.types, masks, strict=True)
         )
-        return loop.with_step(step, *types, is_linear=False)
+        return loop.with_step(step, *types, is_linear=False, is_derived=True)
 
     def push_forward(self, scan: Any, operands: Any, tangents: Sequence[Any]) -> Arrays:
         """Takes a tangent or None for each operand, and returns those of the moving results."""

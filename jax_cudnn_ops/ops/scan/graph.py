@@ -132,6 +132,14 @@ class Graph:
     def outputs(self) -> list[Value]:
         return [*self.next, *self.ys]
 
+    def descendants(self, values: Iterable[Value]) -> set[Value]:
+        """Those, and all that is made of them."""
+        found = set(values)
+        for equation in self.equations:
+            if found.intersection(equation.operands):
+                found.update(equation.results)
+        return found
+
     def _inline(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
         jaxpr, consts = (
             (closed.jaxpr, closed.consts) if isinstance(closed, ClosedJaxpr) else (closed, ())

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax_cudnn_ops.core import Shape
+from jax_cudnn_ops.core import Shape, UnsupportedError
 from jax_cudnn_ops.ops.scan.graph import Value
 from jax_cudnn_ops.runtime.program import packed_strides
 
@@ -20,6 +20,10 @@ class Lane(NamedTuple):
 
     number: int
     size: int
+
+
+class Unsuited(UnsupportedError):
+    """These lanes do not suit the body, though others may."""
 
 
 class Mixes(Exception):

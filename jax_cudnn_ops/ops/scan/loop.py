@@ -33,6 +33,7 @@ class Loop:
         is_linear: whether each element of the first carry is an affine function of its last value,
             and any other carry only adds things up.
         is_unrolled: whether each step is a run of another loop's.
+        is_derived: whether it is a pass of another loop's derivative.
     """
 
     body: ClosedJaxpr
@@ -44,6 +45,7 @@ class Loop:
     axis: int = 0
     is_linear: bool = False
     is_unrolled: bool = False
+    is_derived: bool = False
 
     def __str__(self) -> str:
         return f"{self.length}x{len(self.body.eqns)}"  # Keeps printed jaxprs short.

@@ -27,7 +27,6 @@ from jax_cudnn_ops.runtime import custom_call, device, kernels
 _MOST_TENSORS = 200  # A kernel's arguments take at most 4 KB.
 _BYTES_IN_FLIGHT = 4 << 20  # Enough to keep the memory busy.
 _MOST_LOADS, _MOST_UNROLLED = 36, 1024  # Of one batch of steps, in registers and in nodes.
-_VARIANT = 0
 
 
 def is_empty(loop: Loop) -> bool:
@@ -152,7 +151,7 @@ def _of_cell(blocks: Division, is_timed: bool) -> dict[str, Any]:
         cluster=blocks.blocks if blocks.is_cluster else 1,
         is_cooperative=not blocks.is_cluster,
         kIsCooperative=not blocks.is_cluster,
-        kVariant=_VARIANT,
+        kIsFenced=blocks.cell.stages[0].operands <= blocks.cell.stages[0].products,
         kMatrices=blocks.cell.matrices,
         kAllRows=blocks.cell.rows,
         kSize=blocks.cell.size,

@@ -2,7 +2,7 @@
 
 IDENTITIES = {
     *("copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"),
-    "stop_gradient",
+    *("stage", "stop_gradient"),
 }
 
 STRUCTURAL = {
@@ -20,17 +20,28 @@ SUMS = {"add", "add_any"}
 
 _LIBRARY = (
     *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "ceil", "cos", "cosh", "erf"),
-    *("erfc", "exp", "exp2", "expm1", "floor", "log", "log1p", "sin", "sinh", "sqrt", "tan"),
+    *(
+        "erfc",
+        "exp",
+        "exp2",
+        "expm1",
+        "floor",
+        "log",
+        "log1p",
+        "log2",
+        "sin",
+        "sinh",
+        "sqrt",
+        "tan",
+    ),
     *("rsqrt", "tanh"),
 )
-_OPERATORS = {
-    **{"add": "+", "add_any": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-}
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPERATORS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 
 ELEMENTWISE = {
     **{name: f"{name}({{0}})" for name in _LIBRARY},
-    **{name: f"{{0}} {operator} {{1}}" for name, operator in _OPERATORS.items()},
+    **{name: f"{{0}} {operator} {{1}}" for name, operator in (_OPERATORS | COMPARISONS).items()},
     "abs": "Abs({0})",
     "atan2": "atan2({0}, {1})",
     "clamp": "Min(Max({0}, {1}), {2})",
@@ -38,6 +49,8 @@ ELEMENTWISE = {
     "conj": "Conjugate({0})",
     "convert_element_type": "Convert<{type}>({0})",
     "div": "Divide({0}, {1})",
+    "fma": "fma({all})",
+    "fmuladd": "{0} * {1} + {2}",
     "imag": "{0}.imag",
     "integer_pow": "Power<{detail}>({0})",
     "is_finite": "IsFinite({0})",
@@ -47,6 +60,7 @@ ELEMENTWISE = {
     "neg": "-{0}",
     "not": "Not({0})",
     "one_minus_square": "(1 - {0}) * (1 + {0})",
+    "polynomial": "Horner({all})",
     "pow": "pow({0}, {type}({1}))",
     "real": "{0}.real",
     "rem": "Remainder({0}, {1})",

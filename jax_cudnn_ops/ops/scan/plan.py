@@ -21,7 +21,7 @@ from jax_cudnn_ops.core import Shape, UnsupportedError, accumulator
 from jax_cudnn_ops.ops.common.shapes import with_size
 from jax_cudnn_ops.ops.scan import indices, operations, scalars
 from jax_cudnn_ops.ops.scan.graph import Equation, Graph, Kind, Value, ancestors, is_inexact
-from jax_cudnn_ops.ops.scan.indices import Index, Lane
+from jax_cudnn_ops.ops.scan.indices import Index, Lane, Unsuited
 from jax_cudnn_ops.ops.scan.loop import count_bytes
 from jax_cudnn_ops.ops.scan.scalars import Node, Scalars
 
@@ -89,7 +89,7 @@ class Plan:
         self.nodes = scalars.reachable([*self.registers, *self.registers.values(), *written])
         self.unit = unit if any(node.op == "product" for node in self.nodes) else None
         if len(self.nodes) > _MOST_NODES:
-            raise UnsupportedError("the body is too long for one thread")
+            raise Unsuited("the body is too long for one thread")
         elements = (node.detail for node in self.nodes if node.op in ("load", "register"))
         self.inputs = list(dict.fromkeys(value for value, _ in elements))
         stacked = {value for when, value in self.outputs if when == When.EACH_STEP}
@@ -117,7 +117,7 @@ class Plan:
         """Gives each element of a carry to a thread, if possible one that reads it anyway."""
         if not self._write(carry, When.LAST):
             if not (covers := indices.covers(carry.shape, self.lanes)):
-                raise UnsupportedError("the shapes of the carry's arrays have too little in common")
+                raise Unsuited("the shapes of the carry's arrays have too little in common")
             self._scalars.is_closed = False
             self._write(carry, When.LAST, covers[0])
             self._scalars.follow_registers()
@@ -181,7 +181,7 @@ class Plan:
                 continue
             if not (self._write(value, When.EACH_STEP) or self._write_partial(value)):
                 if not value.maker:
-                    raise UnsupportedError("an output needs a carry that no thread holds")
+                    raise Unsuited("an output needs a carry that no thread holds")
                 pending += value.operands
 
     def _total(self, term: Value) -> None:

@@ -57,14 +57,18 @@ def _on_any_mesh(*operands: Arrays, loop: Loop) -> tuple[Arrays, Arrays]:
     return reference(*sharding.vary_together(operands), loop=loop, step=plain_step(loop))
 
 
+def _optional(context: Context) -> Context:
+    """Tangents and higher derivatives may come from the reference, whatever was asked for."""
+    return dataclasses.replace(context, backends=("native", "xla"))
+
+
 def _push_forward(
     operands: Any, _: Any, tangents: Arrays, *, kernels: Context, loop: Loop, moving: Any
 ) -> Arrays:
     given = iter(tangents)
     every = [next(given) if moves else None for moves in moving]
-    either = dataclasses.replace(kernels, backends=("native", "xla"))
     return derivative.passes(loop, moving).push_forward(
-        functools.partial(scan, context=either), operands, every
+        functools.partial(scan, context=_optional(kernels)), operands, every
     )
 
 
@@ -84,6 +88,7 @@ _tangent.def_batch(
 
 @scan.def_value_and_jvp
 def _jvp(operands: Any, tangents: Any, *, context: Context, loop: Loop) -> Any:
+    context = _optional(context) if loop.is_derived else context
     with settings.ambient(context.options):  # They say which GPU the program is for.
         return _differentiate(operands, tangents, context, loop)
 

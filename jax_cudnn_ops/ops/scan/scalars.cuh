@@ -140,6 +140,15 @@ T Power(T x) {
   }
 }
 
+template <typename T, typename... Rest>
+T Horner(T x, T constant, Rest... rest) {
+  if constexpr (sizeof...(Rest) == 0) {
+    return constant;
+  } else {
+    return Horner(x, rest...) * x + constant;
+  }
+}
+
 template <typename Which, typename T, typename... Rest>
 T Select(Which which, T first, Rest... rest) {
   if constexpr (sizeof...(Rest) == 0) {
@@ -158,4 +167,3 @@ T Shuffle(T x, int distance) {
     return __shfl_xor_sync(kAllLanes, +x, distance);
   }
 }
-

@@ -18,7 +18,7 @@ from jax import lax
 from jax_cudnn_ops.core import FLOAT32, FLOATS, UnsupportedError, accumulator, arguments
 from jax_cudnn_ops.ops.scan import indices, operations
 from jax_cudnn_ops.ops.scan.graph import Graph, Kind, Value
-from jax_cudnn_ops.ops.scan.indices import MOST_ELEMENTS, Affine, Index, Lane, Mixes
+from jax_cudnn_ops.ops.scan.indices import MOST_ELEMENTS, Affine, Index, Lane, Mixes, Unsuited
 from jax_cudnn_ops.runtime import kernels
 
 SHORT_PRODUCT = 8
@@ -75,12 +75,11 @@ class Scalars:
         self.graph, self.lanes, self.unit = graph, lanes, unit
         self.registers: dict[Node, Node] = {}  # With their next values.
         self.is_closed = False  # To new registers and products, and to loads of what is `inside`.
-        self.inside = set(graph.carry)  # What the kernel should compute, if it can.
-        for equation in graph.equations:
-            if self.inside.intersection(equation.operands) or self._is_narrowing(
-                equation.results[0]
-            ):
-                self.inside.update(equation.results)
+        results = [y for equation in graph.equations for y in equation.results]
+        # What the kernel should compute, if it can.
+        self.inside = graph.descendants([*graph.carry, *filter(self._is_narrowing, results)])
+        extremes = (y for y in results if y.op in ("reduce_max", "reduce_min"))
+        self._after_extremes = graph.descendants(y for y in extremes if y.kind == Kind.STEPWISE)
         self._nodes: dict[Any, Node] = {}
         self._elements: dict[Element, Node] = {}
         self._open: list[Node] = []
@@ -89,9 +88,9 @@ class Scalars:
     def node(self, op: str, dtype: Any, *operands: Node, detail: Any = None) -> Node:
         if (key := (op, dtype, operands, detail)) not in self._nodes:
             if self.is_closed and op in ("register", "product"):
-                raise UnsupportedError("an output needs more than the carry does")
+                raise Unsuited("an output needs more than the carry does")
             if len(self._nodes) >= _MOST_NODES:
-                raise UnsupportedError("the body is too long for one thread")
+                raise Unsuited("the body is too long for one thread")
             kind = detail[0].kind if op in ("load", "register") else Kind.CONSTANT
             kind = max([kind, *(x.kind for x in operands)])
             self._nodes[key] = Node(*key, kind, len(self._nodes))
@@ -106,7 +105,7 @@ class Scalars:
             following = self.graph.next[self.graph.carry.index(value)]
             self.registers[register] = self.element(following, index)
             if len(self.registers) > _MOST_REGISTERS:
-                raise UnsupportedError("the body mixes more of its carry than a thread can hold")
+                raise Unsuited("the body mixes more of its carry than a thread can hold")
 
     def element(self, value: Value, index: Index) -> Node:
         known, rules, pending = self._elements, {}, [(value, index)]
@@ -145,6 +144,9 @@ class Scalars:
             return leaf("register" if value.kind == Kind.RECURRENT else "load", (value, index))
         if value.kind == Kind.RECURRENT:
             return self._compute(value, index)
+        # XLA takes the maximum of its own numbers, which may differ from ours in the last digit.
+        if value.op in operations.COMPARISONS and value in self._after_extremes:
+            return leaf("load", (value, index))
         is_cheap = value.kind == Kind.STEPWISE and value.op in operations.ELEMENTWISE
         if is_cheap or value in self.inside or value.op in operations.STRUCTURAL:
             try:
@@ -155,8 +157,8 @@ class Scalars:
         return leaf("load", (value, index))
 
     def _is_narrowing(self, value: Value) -> bool:
-        """Whether it reduces an array as wide as the state, which XLA might write out first."""
-        if self.unit or value.kind < Kind.STEPWISE or value.op not in operations.REDUCTIONS:
+        """Whether it sums an array as wide as the state, which XLA might write out first."""
+        if self.unit or value.kind < Kind.STEPWISE or value.op != "reduce_sum":
             return False
         (x,) = value.operands
         return x.size >= self.graph.state_size and x.op in operations.ELEMENTWISE
@@ -175,7 +177,7 @@ class Scalars:
             if op == "dot_general":
                 return self._multiply(value, index)
         except Mixes:
-            raise UnsupportedError(f"the body has a {op} that mixes the carry's elements") from None
+            raise Unsuited(f"the body has a {op} that mixes the carry's elements") from None
         if op not in operations.ELEMENTWISE or (is_complex and op not in operations.ON_COMPLEX):
             raise UnsupportedError(
                 f"the carry goes through {op}{' as complex numbers' * is_complex}"
@@ -256,7 +258,7 @@ class Scalars:
                 if is_fixed
                 else "that is not by a fixed real matrix"
             )
-            raise UnsupportedError(f"the body has a dot_general {what}")
+            raise Unsuited(f"the body has a dot_general {what}")
 
         def combine(*factors: Node) -> Node:
             wide = accumulator(value.dtype)

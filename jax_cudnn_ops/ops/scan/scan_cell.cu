@@ -28,8 +28,10 @@ __forceinline__ void Run(Body& body, Body::Shared& shared, const Place& place, b
     for (int step = 0; step < kSteps; ++step) {
       const Body::Known now = next;
       body.Step(Time(step), now, [&] {
-        if (kVariant == 1 && !body.is_real) return;
-        if (kVariant != 2 || body.is_real) next = body.Prepare(inputs);
+        // The branch keeps the assembler from moving a use of the old inputs behind the new loads,
+        // where it would wait for those. A gradient has more to prepare, and gains from mixing.
+        if (kIsFenced && !body.is_real) return;
+        next = body.Prepare(inputs);
         inputs = body.Load(Time(min(step + 2, kSteps - 1)));
         if (step > 0) body.Flush(Time(step - 1));
         if (step % kSector == 0) {
@@ -47,9 +49,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) scan_cell(PARAMETERS) 
   auto& shared = SharedMemory<Body::Shared>();
   Body body{ARGUMENTS};
   const Place place;
-  body.ForEachStage(shared, [&](auto& stage, auto& memory, auto*, auto* board) {
-    stage.Open(memory, board);
-  });
+  body.ForEachStage(
+      shared, [&](auto& stage, auto& memory, auto*, auto* board) { stage.Open(memory, board); });
   // Each kind of warp gets a loop of its own, which has no branches to stop the scheduler.
   if (place.has_cell) {
     Run(body, shared, place, true);

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from jax_cudnn_ops.core import Shape, UnsupportedError, functions
 from jax_cudnn_ops.ops.scan import operations
 from jax_cudnn_ops.ops.scan.graph import Graph, Kind, Value, ancestors, count_terms, is_inexact
-from jax_cudnn_ops.ops.scan.indices import MOST_ELEMENTS, Lane
+from jax_cudnn_ops.ops.scan.indices import MOST_ELEMENTS, Lane, Unsuited
 from jax_cudnn_ops.ops.scan.loop import Loop
 from jax_cudnn_ops.ops.scan.plan import Plan
 from jax_cudnn_ops.ops.scan.scalars import SHORT_PRODUCT
@@ -31,7 +31,7 @@ def best_plan(loop: Loop) -> Plan | str:
     state, is_cell = max(carried, key=lambda x: x.size), _is_cell(list(carried.values()))
     # Only a reduction or a short product can make fewer threads the better choice.
     names = {equation.name for equation in graph.equations}
-    has_choice = not is_cell and names & {*operations.REDUCTIONS, "dot_general"}
+    has_choice = names & {*operations.REDUCTIONS, "dot_general"}
     plans: list[Plan] = []
     refusals = []
     for sizes in itertools.islice(dict.fromkeys(_lane_sizes(state, graph)), _MOST_ATTEMPTS):
@@ -43,19 +43,24 @@ def best_plan(loop: Loop) -> Plan | str:
             try:
                 plans.append(Plan(graph, sums, lanes, unit))
             except UnsupportedError as refusal:
-                refusals.append(refusal.limit)
-            if plans and not has_choice:
-                return plans[0]
+                refusals.append(refusal.with_traceback(None))
+                continue
+            is_whole = math.prod(sizes) == state.size
+            is_usual = is_whole and unit and unit == lanes[-1] and unit.size > SHORT_PRODUCT
+            if is_usual or not has_choice:
+                return plans[-1]
     if plans:
         return min(plans, key=_cost)
     # An operation that no lanes could take is the real cause.
-    return next((why for why in refusals if why.startswith("the carry goes")), refusals[0])
+    return min(refusals, key=lambda refusal: isinstance(refusal, Unsuited)).limit
 
 
-def _cost(plan: Plan) -> float:
-    """Of a step, in instructions. Registers count, since they leave room for fewer threads."""
+def _cost(plan: Plan) -> tuple[int, int]:
+    """A step's matrices, and its instructions. Registers leave room for fewer threads."""
+    matrices = sum(len(node.operands) for node in plan.nodes if node.op == "product")
     work = len(plan.nodes) * max(plan.threads, device.Device().lanes)
-    return work * (1 + len(plan.registers) / 16) + _INSTRUCTIONS_PER_BYTE * plan.scratch_bytes
+    work += work * len(plan.registers) // 16
+    return matrices, work + _INSTRUCTIONS_PER_BYTE * plan.scratch_bytes
 
 
 def _sums(graph: Graph) -> dict[Value, list[Value]]:

@@ -28,7 +28,16 @@ from jax_cudnn_ops.ops.scan.tensors import Layout
 from jax_cudnn_ops.runtime import kernels
 from jax_cudnn_ops.runtime.program import packed_strides
 
-_WRAPPING = {*operations.SUMS, "integer_pow", "mul", "neg", "square", "sub"}
+_WRAPPING = {
+    *operations.SUMS,
+    "fmuladd",
+    "integer_pow",
+    "mul",
+    "neg",
+    "polynomial",
+    "square",
+    "sub",
+}
 
 
 def _type(x: Any) -> str:

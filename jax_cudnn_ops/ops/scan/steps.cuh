@@ -3,7 +3,7 @@
 
 // kSteps, kIsReversed, kThreads
 // scan_elementwise: kLanes; kAhead (0 if a step's inputs fill the registers), kPrefetches
-// scan_cell: kMatrices, kAllRows, kSize; kTeams, kBlocks, kUnits, kRows, kIsCooperative
+// scan_cell: kMatrices, kAllRows, kSize; kTeams, kBlocks, kUnits, kRows, kIsCooperative, kIsFenced
 #include "constants"
 
 // So many adjacent threads mostly read one sector, so each can prefetch it for another step.
