@@ -49,6 +49,7 @@ nav:
       - softmax.md
       - sampling.md
       - sequences.md
+      - scans.md
       - attention.md
   - Running the ops:
       - implementations.md

@@ -11,9 +11,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jax_cudnn_ops.core import functions, patches, settings, sharding
 from jax_cudnn_ops.core.explanation import active_log, trace_with_records
-from jax_cudnn_ops.rewrite.rules import convolution, pooling, scan
+from jax_cudnn_ops.rewrite.rules import convolution, lstm, pooling, scan
 
 _RULES = {**convolution.RULES, **pooling.RULES}
+_WRAPPED = lstm.RULES  # For primitives inside a call, which is replaced whole.
 # Other primitives hold code that may call no op, such as a kernel or a reduction's combiner.
 _ENTERED = {
     "closed_call",
@@ -48,6 +49,8 @@ def rewrite(jaxpr: Jaxpr) -> Jaxpr:
         constants.update(eqn.outvars if is_constant and eqn.invars else ())
         if eqn.primitive.name == "scan":
             eqns.append(scan.replace(eqn) or _enter(eqn))
+        elif call := lstm.inner_call(eqn):
+            eqns.append(_replace(eqn.replace(primitive=call.primitive, params=call.params)) or eqn)
         elif eqn.primitive.name not in _RULES:
             eqns.append(_enter(eqn))
         elif is_constant:  # XLA folds it. Flax counts a window's pixels so.
@@ -120,38 +123,41 @@ def _replace(eqn: JaxprEqn, **more: Any) -> JaxprEqn | None:
     if not is_static or sharding.is_half_manual(avals):
         return None
     params, log = tuple({**eqn.params, **more}.items()), active_log.value
+    inputs, outputs = avals[: len(eqn.invars)], avals[len(eqn.invars) :]
     with eqn.ctx.manager, jax.disable_jit(False):
-        found = _replacement(eqn.primitive.name, avals, params, _setting())
+        found = _replacement(eqn.primitive.name, inputs, outputs, params, _setting())
         if found is None:
             return None
         f, call = found
         if log is not None:
-            call = _as_jit(lambda *operands: f(*operands), avals)  # Anew, to be listed.
-            log.records[-1].shapes = tuple(aval.shape for aval in avals[:-1])
+            call = _as_jit(lambda *operands: f(*operands), inputs)  # Anew, to be listed.
+            log.records[-1].shapes = tuple(aval.shape for aval in inputs)
     return eqn.replace(primitive=call.primitive, params=call.params)
 
 
-def _as_jit(f: Callable[..., Array], avals: tuple[Any, ...]) -> JaxprEqn:
-    return jax.make_jaxpr(jax.jit(f))(*avals[:-1]).eqns[0]
+def _as_jit(f: Callable[..., Any], inputs: tuple[Any, ...]) -> JaxprEqn:
+    return jax.make_jaxpr(jax.jit(f))(*inputs).eqns[0]
 
 
 @functions.cached
-def _replacement(name: str, avals: tuple[Any, ...], params: Any, setting: Any) -> Any:
-    *inputs, output = avals
-    compute = _RULES[name](*inputs, output, **dict(params))
+def _replacement(name: str, inputs: Any, outputs: Any, params: Any, setting: Any) -> Any:
+    compute = (_RULES | _WRAPPED)[name](*inputs, *outputs, **dict(params))
     if compute is None:
         return None
 
-    def accelerated(*operands: Array) -> Array:
-        return sharding.keep_type(compute, operands, output)
+    def accelerated(*operands: Array) -> Any:
+        if len(outputs) > 1:
+            return compute(*operands)
+        return sharding.keep_type(compute, operands, *outputs)
 
     (record,) = trace_with_records(accelerated, *inputs)
     with active_log(None):
         if record.decision().implementation == "xla" and not record.awaits_gradient:
             return None
-        call = _as_jit(accelerated, avals)
+        call = _as_jit(accelerated, inputs)
     # An op may promote where `lax` does not, as a mean of integers does.
-    return (accelerated, call) if _type(call.outvars[0].aval) == _type(output) else None
+    is_same = [_type(y.aval) for y in call.outvars] == list(map(_type, outputs))
+    return (accelerated, call) if is_same else None
 
 
 def _type(aval: Any) -> tuple[Any, ...]:

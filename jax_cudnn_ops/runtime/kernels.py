@@ -58,8 +58,8 @@ def launch(
     An output that is an array is updated. None is an argument that the kernel will not touch.
 
     The source gets `kThreads` and `constants` where it includes `"constants"`. A name that starts
-    with `k` is a value, and any other a type. A string is C++. It gets the text `generated` where it
-    includes that word.
+    with `k` is a value, and any other a type. A string is C++. It gets the text `generated` where
+    it includes that word.
 
     All blocks of a launch that `is_cooperative` run at once, so they may wait for one another.
 

@@ -1,12 +1,14 @@
 """`accelerate` on the scans of unmodified frameworks, and inside other loops."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import rnn
 from support.bodies import BODIES, check, kernels, with_gradients
 from support.cells import CELLS
 from support.harness import assert_close, normal
@@ -40,6 +42,26 @@ def test_a_gradient_inside(name):
         step = partial(with_gradients, f)
         assert kernels(jco.accelerate(step), *inputs) == ["scan_cell"] * 2
         assert_close(jax.jit(jco.accelerate(step))(*inputs), jax.jit(step)(*inputs), 4e-5)
+
+
+@pytest.mark.parametrize(("layers", "is_paired"), [(1, False), (2, True)])
+def test_jaxs_own_cudnn_lstm(layers, is_paired, monkeypatch):
+    """Keras calls it on a GPU."""
+    if jax.default_backend() == "cpu":
+        sizes = SimpleNamespace(compute_rnn_workspace_reserve_space_sizes=lambda *_: (4, 4))
+        monkeypatch.setattr(rnn, "gpu_rnn", sizes)
+    shape = 5, 12, layers, 0.0, is_paired
+    h, c = normal((2, layers * (1 + is_paired), 3, 12))
+    weights = normal(rnn.get_num_params_in_lstm(5, 12, layers, is_paired)) / 4
+
+    def ours(*inputs):
+        return rnn.lstm(*inputs, jnp.array([6, 4, 1], "int32"), *shape)
+
+    def plain(x, h, c, weights):
+        unpacked = rnn.unpack_lstm_weights(weights, 5, 12, layers, is_paired)
+        return rnn.lstm_ref(x, h, c, *unpacked, jnp.array([6, 4, 1], "int32"), *shape)
+
+    check(jco.accelerate(ours), plain, [normal((3, 6, 5)), h, c, weights], count=2 * layers)
 
 
 def test_a_scan_inside_a_training_loop():

@@ -94,7 +94,7 @@ def _direction(
         y = new.h.astype(dtype)
         if is_live is None:
             return new, y
-        keep = functools.partial(jnp.where, is_live[:, None])
+        keep: Any = functools.partial(jnp.where, is_live[:, None])
         return jax.tree.map(keep, new, old), keep(y, 0)
 
     return scan(step, first, (linear(x, w.w_ih.T), *masks))

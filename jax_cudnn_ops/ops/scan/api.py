@@ -97,7 +97,7 @@ def _replacing(plain: Callable[[], Any], replace: Callable[[JaxprEqn], JaxprEqn 
 def replacement(eqn: JaxprEqn, implementation: str | None) -> JaxprEqn | None:
     """An equation that computes what that of a `lax.scan` does, unless it is left to XLA."""
     loop, types = loops.of_equation(eqn), [x.aval for x in eqn.invars]
-    arrays = [x for x in types[loop.num_consts :] if isinstance(x, jax.core.ShapedArray)]
+    arrays: list[Any] = [x for x in types[loop.num_consts :] if isinstance(x, jax.core.ShapedArray)]
     sizes = [loop.length, *(size for x in types for size in getattr(x, "shape", ()))]
     context = choose(
         "scan", implementation, BACKENDS, arrays, loop, sizes=sizes, takes_any_dtype=True
@@ -188,8 +188,8 @@ def _check_broadcast(name: str, x: Array, shape: tuple[int, ...], whose: str) ->
         n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)
     ):
         raise ValueError(
-            f"linear_recurrence: {name} must broadcast to {shape}, which is {whose}, got {x.shape}. "
-            "Check axis, and give it axes of size 1 where it is shared."
+            f"linear_recurrence: {name} must broadcast to {shape}, which is {whose}, "
+            f"got {x.shape}. Check axis, and give it axes of size 1 where it is shared."
         )
 
 

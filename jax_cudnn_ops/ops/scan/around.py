@@ -100,7 +100,7 @@ class AllSteps:
                 tuple(batch),
             )
             changes = dict(dimension_numbers=numbers, preferred_element_type=wide)
-            # XLA would fold a transposition of one operand into the product, and transpose the other.
+            # XLA would fold one operand's transposition into the product, and transpose the other.
             return self._bind(
                 value.maker, *lax.optimization_barrier(self(value.operands)), **changes
             )[0]

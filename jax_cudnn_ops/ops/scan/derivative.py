@@ -152,7 +152,7 @@ class Passes:
 
     def pull_back(
         self, scan: Any, operands: Any, residuals: Arrays, cotangents: Sequence[Any]
-    ) -> Arrays:
+    ) -> list[Array | None]:
         """Returns the gradient of each operand, or None. A cotangent may be None too."""
         (consts, _, xs), loop = operands, self.loop
         of_carry, of_ys = loop.results(cotangents)
@@ -202,7 +202,7 @@ def _can_repeat(equation: Equation, state_size: int) -> bool:
 
 
 def _cut(graph: Graph, seeds: Sequence[Value], gradients: Sequence[Value]) -> list[Value]:
-    """The values to save. Of several cuts as small, it takes the one that leaves least to repeat."""
+    """The values to save. Of several cuts as small, it takes that with the least to repeat."""
     later, earlier = set(seeds), []
     for equation in ancestors(gradients):
         if later.intersection(equation.operands):

@@ -55,7 +55,7 @@ class Value:
 
     @property
     def op(self) -> str | None:
-        return self.maker and self.maker.name
+        return self.maker.name if self.maker else None
 
     @property
     def operands(self) -> Sequence["Value"]:
@@ -186,7 +186,7 @@ class Graph:
         if name in operations.IDENTITIES or _keeps_its_bits(eqn):
             return operands
         if name in operations.UNSET:
-            return self.call(lambda: jnp.zeros((aval := eqn.outvars[0].aval).shape, aval.dtype))
+            return self.call(functools.partial(jnp.zeros_like, type_of(eqn.outvars[0].aval)))
         if kind <= Kind.FIXED:
             return None
         if name == "dot_general" and is_thin(eqn, self.state_size):
@@ -240,7 +240,7 @@ def _product_of_parts(
     )
 
 
-def _keeps_its_bits(eqn: JaxprEqn) -> bool:
+def _keeps_its_bits(eqn: Any) -> bool:
     """`jax.checkpoint` adds such a rounding to what it saves."""
     if eqn.primitive.name != "reduce_precision":
         return False
@@ -248,18 +248,18 @@ def _keeps_its_bits(eqn: JaxprEqn) -> bool:
     return eqn.params["exponent_bits"] >= info.nexp and eqn.params["mantissa_bits"] >= info.nmant
 
 
-def count_terms(dot: JaxprEqn) -> int:
+def count_terms(dot: Any) -> int:
     """In each element of a product."""
     (contracted, _), _ = dot.params["dimension_numbers"]
     return math.prod(dot.invars[0].aval.shape[axis] for axis in contracted)
 
 
-def is_thin(dot: JaxprEqn, state_size: int) -> bool:
+def is_thin(dot: Any, state_size: int) -> bool:
     """Whether a product has no more terms than the state has elements, as an outer one may."""
     return count_terms(dot) * math.prod(dot.outvars[0].aval.shape) <= state_size
 
 
-def _sum_of_products(dot: JaxprEqn, lhs: Array, rhs: Array) -> Array:
+def _sum_of_products(dot: Any, lhs: Array, rhs: Array) -> Array:
     """With the axes in the order of the larger factor, which is likely that of the state."""
     contracted, batch = dot.params["dimension_numbers"]
     names = [[(side, axis) for axis in range(x.ndim)] for side, x in enumerate((lhs, rhs))]

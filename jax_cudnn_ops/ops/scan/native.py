@@ -45,7 +45,8 @@ def unsupported(loop: Loop) -> str | None:
 
 def plan_of(loop: Loop) -> Plan:
     """For a loop that is neither empty nor unsupported."""
-    assert isinstance(plan := best_plan(loop), Plan)
+    plan = best_plan(loop)
+    assert isinstance(plan, Plan)
     return plan
 
 
@@ -107,7 +108,9 @@ def _launch(context: Context, loop: Loop, plan: Plan, values: AllSteps) -> dict[
     def launch(*arrays: Array) -> list[Array]:
         scratch = [jnp.zeros(size, np.uint8) if size else None for size in boards]
         types = [ShapeDtypeStruct(layout.tensors[y].shape, y.dtype) for y in plan.written]
-        steps = dict(generated=str(body), kSteps=loop.length, kIsReversed=loop.reverse)
+        steps: dict[str, Any] = dict(
+            generated=str(body), kSteps=loop.length, kIsReversed=loop.reverse
+        )
         found = kernels.launch(
             f"ops/scan/scan_{name}", arrays, [*scratch, *types], **steps, **constants
         )

@@ -108,7 +108,8 @@ class Scalars:
                 raise Unsuited("the body mixes more of its carry than a thread can hold")
 
     def element(self, value: Value, index: Index) -> Node:
-        known, rules, pending = self._elements, {}, [(value, index)]
+        known, pending = self._elements, [(value, index)]
+        rules: dict[Element, Rule] = {}
         while pending:  # A long body is deeper than Python's stack.
             if (element := pending[-1]) in known:
                 pending.pop()

@@ -260,7 +260,7 @@ class Body:
         for n, stage in enumerate(self._stages):
             exchange, _, inputs, splits = self.division.tiling(stage.shape)
             shape = len(stage.operands), len(stage.products), inputs, splits, int(stage.is_exact)
-            yield f"{exchange}<{kernels.TYPES[stage.dtype.name]}, {', '.join(map(str, shape))}> stage{n};"
+            yield f"{exchange}<{_stored(stage)}, {', '.join(map(str, shape))}> stage{n};"
         yield from _block(
             "struct Shared", (f"decltype(stage{n})::Shared of{n};" for n in numbers), ";"
         )
