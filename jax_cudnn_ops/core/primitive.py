@@ -260,7 +260,7 @@ class Op:
         """`rule(cotangent, operands, **params)` gives the cotangents of the linear operands.
 
         Those come as their types, for which `is_linear` holds. If the rule `has_zeros`, it gets
-        None for a cotangent that is zero.
+        and gives None for a cotangent that is zero.
         """
 
         def transpose(cotangents: Any, *leaves: Any, trees: Trees, **params: Any) -> list[Any]:
@@ -274,8 +274,9 @@ class Op:
             ]
             known = [x.aval if ad.is_undefined_primal(x) else jnp.asarray(x) for x in leaves]
             given = trees.results.unflatten(dense), trees.operands.unflatten(known)
-            found = iter(jax.tree.leaves(rule(*given, **params)))
-            return [sharding.reshard_as(next(found), x) if is_linear(x) else None for x in known]
+            found = iter(jax.tree.leaves(rule(*given, **params), lambda y: has_zeros and y is None))
+            pairs = ((x, next(found) if is_linear(x) else None) for x in known)
+            return [None if y is None else sharding.reshard_as(y, x) for x, y in pairs]
 
         ad.primitive_transposes[self.primitive] = transpose
         return rule

@@ -100,6 +100,28 @@ def test_on_a_mesh(how):
         check(jco.accelerate(f), f, jax.device_put(inputs, specs))
 
 
+@pytest.mark.cpu
+def test_vmap_over_a_sharded_batch_from_a_shared_state():
+    def one(x):
+        return jco.scan(lambda h, x: (jnp.tanh(h + x),) * 2, jnp.zeros(3), x)[1]
+
+    x = normal((4, 5, 3))
+    with jco.options(implementation="xla"):
+        expected = jax.vmap(one)(x)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        assert_close(jax.jit(jax.vmap(one))(jax.device_put(x, jax.P("data"))), expected)
+
+
+@pytest.mark.cpu
+def test_devices_do_not_divide_what_a_warp_sums():
+    inputs = [normal((1, 9, 4, 4)), normal((2, 9, 4, 4), seed=1)]
+    step = jax.jit(partial(with_gradients, jco.linear_recurrence))
+    with jco.options(implementation="xla"):
+        expected = step(*inputs)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))):
+        assert_close(step(*jax.device_put(inputs, [jax.P(), jax.P("data")])), expected, 4e-5)
+
+
 @pytest.mark.every_case
 @pytest.mark.parametrize("implementation", ["auto", "native", "cudnn"], indirect=True)
 def test_a_map_is_left_alone(implementation):

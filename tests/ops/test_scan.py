@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support import random_bodies
-from support.bodies import BODIES, check, kernels, with_gradients
+from support.bodies import BODIES, check, clip_gradient, kernels, with_gradients
 from support.harness import assert_close, launches, lower_for_cuda, normal
 
 import jax_cudnn_ops as jco
@@ -201,6 +201,91 @@ def test_a_buffer_that_is_written_at_a_counter(reverse, native):
         return scan(step, (1, x[0], out, out.T), None, 9, reverse)
 
     check(partial(f, jco.scan), partial(f, lax.scan), [normal((5, 3)), normal((7, 3), seed=1)])
+
+
+def logged_norm(scan, x, w):
+    """The norm of zero has no gradient, but nothing asks for it."""
+
+    def step(carry, x):
+        h, _ = carry
+        return (jnp.tanh(h * w + x), jnp.sqrt(h * w * w * h)), jnp.linalg.norm(h * w)
+
+    return scan(step, (0 * w, w), x)[0][0]
+
+
+def clipped_weight(scan, x, w):
+    return scan(lambda h, x: (h / 2 + clip_gradient(w) * x, h), w, x)
+
+
+def stacked_with_the_input(scan, x, w):
+    def step(h, x):
+        a, b = jnp.stack([h, x]) @ jnp.outer(w, jnp.sin(w))
+        return jnp.tanh(a * b), 0.0
+
+    return scan(step, w, x)
+
+
+@pytest.mark.parametrize("f", [logged_norm, clipped_weight, stacked_with_the_input])
+def test_gradients_that_need_care(f, native):
+    check(partial(f, jco.scan), partial(f, lax.scan), [normal((6, 9)), normal(9, seed=1) / 2], 1e-4)
+
+
+def test_a_weight_that_is_cast_down_has_a_wide_gradient(native):
+    def loss(w):
+        def step(h, _):
+            return h / 2 + w.astype("float16") * np.float16(2**12), h
+
+        return jco.scan(step, jnp.float16(0), None, 15)[1].sum(dtype="f")
+
+    assert jax.grad(loss)(np.float32(1e-3)) == pytest.approx(2**13 * 13, 1e-3)
+
+
+def test_a_carry_with_no_tangent_gets_no_zero(native):
+    def f(scan, w):
+        def step(carry, _):
+            whole, _ = carry
+            return (jnp.floor(whole * w), jnp.sqrt(whole) + w), None
+
+        return scan(step, (0.0, w), None, 5)[0][1]
+
+    assert jax.jvp(partial(f, jco.scan), [0.5], [1.0]) == (0.5, 1.0)
+
+
+def test_an_effect_in_a_backward_rule_happens_in_every_step(emulated):
+    seen, hook = [], jax.custom_vjp(lambda x: x)
+    hook.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.callback(seen.append, g), g)[1:])
+    jax.grad(lambda h: jco.scan(lambda h, _: (hook(h) / 2, None), h, None, 6)[0])(1.0)
+    jax.effects_barrier()
+    assert len(seen) == 6
+
+
+def test_a_linear_scan_can_be_transposed(native):
+    def f(scan, x):
+        return scan(lambda h, x: (h / 2 + x, h), np.zeros(3, "f"), x)[1]
+
+    x = normal((5, 3))
+    assert_close(*(jax.linear_transpose(partial(f, s), x)(x) for s in (jco.scan, lax.scan)))
+
+
+@pytest.mark.cpu
+def test_a_loop_that_saves_memory_still_does():
+    def chunked(points, v):
+        def step(total, chunk):
+            return 0.9 * total + jnp.exp(-jnp.square(points[:, None] - chunk)) @ v, None
+
+        return jco.scan(step, 0 * points, points.reshape(-1, len(v)))[0]
+
+    (entry,) = jco.explain(chunked, *(jax.ShapeDtypeStruct((n,), "f") for n in (2**14, 2**9)))
+    assert (entry.implementation, "too much memory" in entry.reason) == ("xla", True)
+
+    def ages(start):
+        return jco.scan(
+            lambda carry, _: ((carry[0] + 1, carry[1] / 2 + carry[0]), None), start, None, 10**4
+        )
+
+    text = lower_for_cuda(ages, (np.zeros((512, 512), "i"), np.zeros((512, 512), "f")))
+    assert launches(text)
+    assert "10000x512x512" not in text
 
 
 def test_forward_mode_runs_on_a_kernel_too(native):

@@ -139,7 +139,8 @@ def attend(x):
 
 
 def replaced(f, *inputs):
-    return [entry.op for entry in jco.explain(jco.accelerate(f), *inputs)]
+    entries = jco.explain(jco.accelerate(f), *inputs)
+    return [entry.op for entry in entries if (entry.op, entry.implementation) != ("scan", "xla")]
 
 
 def check_accelerated(f, inputs, ops, tolerance=None):

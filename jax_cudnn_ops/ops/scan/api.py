@@ -20,11 +20,12 @@ from jax_cudnn_ops.core import (
     functions,
     sharding,
 )
+from jax_cudnn_ops.core.explanation import equations
 from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.scan import loop as loops
 from jax_cudnn_ops.ops.scan import native, primitive
 from jax_cudnn_ops.ops.scan.hoisting import hoist
-from jax_cudnn_ops.ops.scan.loop import Arrays, Loop
+from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, with_weak_type
 
 Carry = TypeVar("Carry")
 X = TypeVar("X")
@@ -32,11 +33,17 @@ Y = TypeVar("Y")
 
 
 def unsupported(loop: Loop) -> str | None:
-    if loop.body.effects or not all(
-        isinstance(x, jax.core.ShapedArray) for x in loop.body.in_avals
-    ):
-        return "the body has side effects or collectives"
+    """Of a loop as the user wrote it. `primitive.BACKENDS` judge what hoisting leaves of one."""
+    if loop.body.effects or not all(map(_is_array, loop.body.in_avals)):
+        return native.EFFECTS
+    for eqn in equations(loop.body.jaxpr):
+        if eqn.primitive.name == "rng_uniform" or not all(_is_array(y.aval) for y in eqn.outvars):
+            return f"the body has {eqn.primitive.name}"
     return native.unsupported(hoist(loop).loop)
+
+
+def _is_array(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray)
 
 
 BACKENDS = [Backend("native", None, unsupported, lambda loop: native.slower(hoist(loop).loop))]
@@ -97,7 +104,7 @@ def _replacing(plain: Callable[[], Any], replace: Callable[[JaxprEqn], JaxprEqn 
 def replacement(eqn: JaxprEqn, implementation: str | None) -> JaxprEqn | None:
     """An equation that computes what that of a `lax.scan` does, unless it is left to XLA."""
     loop, types = loops.of_equation(eqn), [x.aval for x in eqn.invars]
-    arrays: list[Any] = [x for x in types[loop.num_consts :] if isinstance(x, jax.core.ShapedArray)]
+    arrays: list[Any] = [x for x in types[loop.num_consts :] if _is_array(x)]
     sizes = [loop.length, *(size for x in types for size in getattr(x, "shape", ()))]
     context = choose(
         "scan", implementation, BACKENDS, arrays, loop, sizes=sizes, takes_any_dtype=True
@@ -120,17 +127,10 @@ def _jitted(loop: Loop, context: Context) -> Callable[..., Arrays]:
         found = hoist(loop)(
             functools.partial(primitive.scan, context=context), *loop.operands(operands)
         )
-        return list(map(_with_weak_type, jax.tree.leaves(found), loop.body.out_avals))
+        are_weak = (y.weak_type for y in loop.body.out_avals)
+        return list(map(with_weak_type, jax.tree.leaves(found), are_weak))
 
     return jax.jit(fused_scan)
-
-
-def _with_weak_type(x: Array, like: Any) -> Array:
-    if jax.typeof(x).weak_type == like.weak_type:
-        return x
-    return lax.convert_element_type_p.bind(
-        x, new_dtype=x.dtype, weak_type=like.weak_type, sharding=None
-    )
 
 
 def linear_recurrence(

@@ -1,6 +1,5 @@
 """What XLA computes of a scan, for all steps at once, before the kernel and after it."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,16 +36,11 @@ class AllSteps:
         return jnp.moveaxis(lax.broadcast(x, [self.loop.length]), 0, min(self.loop.axis, x.ndim))
 
     def apply(self, equation: Equation, *operands: Array) -> list[Array]:
-        bind = functools.partial(self._bind, equation)
+        bind = equation.bind_in_context if self.is_typed else equation.bind_plainly
         if equation.results[0].kind <= Kind.FIXED:
             return bind(*operands)
         axes = tuple(map(self.axis, equation.operands)), list(map(self.axis, equation.results))
         return jax.vmap(bind, *axes)(*operands)
-
-    def _bind(self, equation: Equation, *operands: Array, **changes: Any) -> list[Array]:
-        if self.is_typed:
-            return equation.bind_in_context(*operands)
-        return equation.bind_plainly(*operands, **changes)
 
     def finish(self, plan: Plan, written: Mapping[Output, Array]) -> tuple[Arrays, Arrays]:
         """The loop's results, from what its kernel has written."""
@@ -70,38 +64,45 @@ class AllSteps:
 
     def total(self, value: Value) -> Array:
         """The sum over the steps, in float32 or wider."""
-        if value not in self.totals:
-            self.totals[value] = self._total(self.substitutes.get(value, value)).astype(
-                accumulator(value.dtype)
-            )
+        pending = [value]
+        while pending:  # A long body is deeper than Python's stack.
+            term = self.substitutes.get(wanted := pending[-1], wanted)
+            is_open = wanted not in self.totals
+            linear = linear_operands(term) if is_open and term.kind > Kind.FIXED else ()
+            if missing := [x for x in linear if x not in self.totals]:
+                pending += missing
+                continue
+            if is_open:
+                self.totals[wanted] = self._total(term, linear).astype(accumulator(term.dtype))
+            pending.pop()
         return self.totals[value]
 
-    def _total(self, value: Value) -> Array:
+    def _total(self, value: Value, linear: Sequence[Value]) -> Array:
         wide = accumulator(value.dtype)
         if value.kind <= Kind.FIXED:
             return self([value])[0].astype(wide) * self.loop.length
-        if value.maker and (linear := linear_operands(value)):
+        if value.maker and linear:
             operands = [
-                self.total(x) if x in linear else self([x])[0].astype(wide) for x in value.operands
+                self.totals[x] if x in linear else self([x])[0].astype(wide) for x in value.operands
             ]
-            return self._bind(value.maker, *operands)[value.maker.results.index(value)]
+            changes = dict(new_dtype=wide) if value.op == "convert_element_type" else {}
+            return value.maker.bind_plainly(*operands, **changes)[value.maker.results.index(value)]
         if value.maker and is_contraction(value):
-            contracted, batch = value.params["dimension_numbers"]
-            steps = [self.axis(x) or 0 for x in value.operands]
-            contracted, batch = (
-                [
-                    tuple(int(axis + (axis >= at)) for axis in axes)
-                    for axes, at in zip(pair, steps, strict=True)
-                ]
-                for pair in (contracted, batch)
-            )
-            numbers = (
-                tuple((at, *axes) for at, axes in zip(steps, contracted, strict=True)),
-                tuple(batch),
-            )
-            changes = dict(dimension_numbers=numbers, preferred_element_type=wide)
-            # XLA would fold one operand's transposition into the product, and transpose the other.
-            return self._bind(
-                value.maker, *lax.optimization_barrier(self(value.operands)), **changes
-            )[0]
+            return self._contract(value.maker, wide)
         return self([value])[0].sum(self.axis(value), wide)
+
+    def _contract(self, dot: Equation, dtype: Any) -> Array:
+        """The product over the steps as well."""
+        steps = [self.axis(x) or 0 for x in dot.operands]
+
+        def shifted(pair: Any) -> list[tuple[int, ...]]:
+            both = zip(pair, steps, strict=True)
+            return [tuple(int(axis + (axis >= at)) for axis in axes) for axes, at in both]
+
+        contracted, batch = map(shifted, dot.eqn.params["dimension_numbers"])
+        numbers = ((steps[0], *contracted[0]), (steps[1], *contracted[1])), tuple(batch)
+        # XLA would fold one operand's transposition into the product, and transpose the other.
+        operands = lax.optimization_barrier(self(dot.operands))
+        return dot.bind_plainly(*operands, dimension_numbers=numbers, preferred_element_type=dtype)[
+            0
+        ]

@@ -1,251 +1,186 @@
-"""The gradient of a loop, as two more loops: one that also saves residuals, and one that goes back.
+"""The derivatives of a loop, as more loops.
 
-One step's `jax.vjp` is a graph from the step's operands and cotangents to its results and
-gradients. What the gradients need of the forward half is either saved or computed again, and a
-minimum cut finds the fewest bytes to save.
+`jax.linearize` splits a step into its results with some residuals, and a linear map of the tangents
+that reads those. The forward loop saves enough to find the residuals again, and the backward loop
+runs the map's transpose. A tangent or cotangent that is zero throughout stays out of every loop,
+as it does in `lax.scan`: times an infinite slope, it would give NaN.
 """
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy
 from jax import Array
-from jax.extend.core import unmapped_aval
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, unmapped_aval
+from jax.interpreters import ad, partial_eval
 
 from jax_cudnn_ops.core import accumulator, functions
-from jax_cudnn_ops.ops.scan import scalars
-from jax_cudnn_ops.ops.scan.graph import (
-    Equation,
-    Graph,
-    Kind,
-    Value,
-    ancestors,
-    count_terms,
-    evaluate,
-    is_cheap,
-    is_inexact,
-    is_thin,
-)
-from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, count_bytes
-from jax_cudnn_ops.ops.scan.operations import REDUCTIONS
+from jax_cudnn_ops.ops.scan import residuals
+from jax_cudnn_ops.ops.scan.graph import Graph, evaluate, is_inexact
+from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, count_bytes, with_weak_type
+
+Mask = tuple[bool, ...]
 
 
 class Passes:
-    """Both passes of `loop`, for tangents of those of its flat operands that are `moving`.
+    """For tangents of those of the loop's flat operands that are `moving`.
+
+    It raises `NotImplementedError` if a derivative rule has effects in the forward pass.
 
     Attributes:
         moves: for each flat result, whether it has a tangent.
-        forward: the loop, with the residuals after its `ys`.
-        residual_bytes: of one step.
+        forward: the loop, with what it saves after its `ys`.
+        residual_bytes: of what one step saves.
     """
 
-    def __init__(self, loop: Loop, moving: Sequence[bool]) -> None:
+    def __init__(self, loop: Loop, moving: Mask) -> None:
         self.loop = loop
         consts, carry, xs = loop.operands(moving)
-        self.moves = _moving_results(loop, moving)
-        self._moving = [*consts, *(a or b for a, b in zip(carry, self.moves, strict=False)), *xs]
-        self._graph = graph = Graph(self._both_halves(), differentiable=True)
-        self._xs, self._seeds = graph.xs[: len(xs)], graph.xs[len(xs) :]
-        count = len(self.moves) - loop.num_carry
-        ys, self._gradients = graph.ys[:count], graph.ys[count:]
-        self._saved = _cut(graph, self._seeds, self._gradients)
+        while True:
+            self._moving = (*consts, *carry, *xs)
+            linearized, self._linear = self._linearize()
+            reached, ys = loop.results([any(self._sources([y])) for y in range(self._count)])
+            if carry == (carry := [a or b for a, b in zip(carry, reached, strict=True)]):
+                break
+        if linearized.body.effects:
+            raise NotImplementedError("a derivative rule has side effects")
+        self.moves = (*carry, *ys)
+        self._graph = graph = Graph(linearized, differentiable=True)
+        self._residuals = graph.ys[len(ys) :]
+        self._saved = residuals.to_save(graph, self._residuals)
         self.residual_bytes = count_bytes(self._saved)
 
         def step(consts: Arrays, carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
-            known = dict(zip(graph.inputs, (*consts, *carry, *xs), strict=False))
-            return evaluate(graph.next, known), evaluate([*ys, *self._saved], known)
+            known = dict(zip(graph.inputs, (*consts, *carry, *xs), strict=True))
+            outputs = [*graph.ys[: len(ys)], *self._saved]
+            return evaluate(graph.next, known), evaluate(outputs, known)
 
         self.forward = loop.with_step(step, *loop.types, is_derived=True)
 
-    def _both_halves(self) -> Loop:
-        """Not to be run: its `xs` end in the cotangents, and its `ys` in the gradients."""
-        loop, (consts, carry, xs) = self.loop, self.loop.types
-        moves = [*loop.operands(self._moving)[1], *loop.results(self.moves)[1]]
+    @property
+    def _count(self) -> int:
+        return len(self.loop.body.out_avals)
 
-        def of_moving(*operands: Array) -> tuple[Arrays, Any]:
-            carry, ys = results = loop.step(*loop.operands(operands))
-            return list(itertools.compress([*carry, *ys], moves)), results
+    def _linearize(self) -> tuple[Loop, ClosedJaxpr]:
+        """The loop with its residuals after its `ys`, and the map, which takes those first."""
+        loop, maps = self.loop, []
 
-        def step(consts: Arrays, carry: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
-            f, point = functions.restricted(
-                of_moving, (*consts, *carry, *inputs[: len(xs)]), self._moving
-            )
-            _, pullback, (carry, ys) = jax.vjp(f, *point, has_aux=True)
-            return carry, [*ys, *pullback(inputs[len(xs) :])]
+        def step(*operands: Arrays) -> tuple[Arrays, Arrays]:
+            f, point = functions.restricted(loop.step, operands, self._moving)
+            (carry, ys), linear = jax.linearize(f, *point)
+            leaves, tree = jax.tree.flatten(linear)
+            maps.append(jax.make_jaxpr(lambda r, t: jax.tree.unflatten(tree, r)(*t))(leaves, point))
+            return carry, [*ys, *leaves]
 
-        seeds = [y.update(weak_type=False) for y in itertools.compress(loop.body.out_avals, moves)]
-        return loop.with_step(step, consts, carry, [*xs, *seeds])
+        return loop.with_step(step, *loop.types), maps[0]
+
+    def _sources(self, results: Iterable[int]) -> list[bool]:
+        """For each operand, whether its tangent reaches those results."""
+        inexact = {y for y in results if is_inexact(self.loop.body.out_avals[y])}
+        _, used = partial_eval.dce_jaxpr(
+            self._linear.jaxpr, [y in inexact for y in range(self._count)]
+        )
+        found = iter(used[len(used) - sum(self._moving) :])
+        return [moves and next(found) for moves in self._moving]
+
+    def reach(self, seeded: Sequence[bool]) -> tuple[Mask, Mask]:
+        """The results and the operands that have cotangents in a step, if these results have."""
+        carry, ys = self.loop.results(seeded)
+        while True:
+            sources = self._sources(itertools.compress(itertools.count(), (*carry, *ys)))
+            consts, reached, xs = self.loop.operands(sources)
+            if carry == (carry := [a or b for a, b in zip(carry, reached, strict=True)]):
+                return (*carry, *ys), (*consts, *carry, *xs)
 
     @functions.cached
-    def backward(self, has_seed: tuple[bool, ...]) -> Loop:
-        """For cotangents of those moving `ys` that have one.
+    def backward(self, seeded: Mask, wanted: Mask) -> Loop:
+        """For what `reach` gives.
 
-        It carries the cotangents of the carry and then those of the constants, and its `xs` are
-        the loop's, the residuals and the cotangents.
+        It carries the cotangents of the carry and then those of the constants. Its `xs` are the
+        loop's, what was saved, and the cotangents of the `ys`.
         """
         graph, loop = self._graph, self.loop
-        counts = list(map(sum, loop.operands(self._moving)))
-        seeds, of_ys = self._seeds[: counts[1]], self._seeds[counts[1] :]
-        inputs = [*self._xs, *self._saved, *itertools.compress(of_ys, has_seed)]
+        inputs, counts = [*graph.xs, *self._saved], list(map(sum, loop.operands(wanted)))
+        zeros = functools.partial(map, ad.zeros_like_aval)
 
         def step(consts: Arrays, carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
-            known = {y: _zeros(y.aval) for y in of_ys}
-            known |= zip((*graph.consts, *inputs, *seeds), (*consts, *xs, *carry), strict=False)
-            gradients = iter(evaluate(self._gradients, known))
+            found = evaluate(
+                self._residuals, dict(zip((*graph.consts, *inputs), (*consts, *xs), strict=False))
+            )
+
+            def linear(*tangents: Array) -> Arrays:
+                moving = itertools.compress(tangents, self._moving)
+                return list(itertools.compress(jaxpr_as_fun(self._linear)(*found, *moving), seeded))
+
+            f, point = functions.restricted(linear, tuple(zeros(loop.body.in_avals)), wanted)
+            gradients = iter(
+                jax.linear_transpose(f, *point)([*carry[: counts[1]], *xs[len(inputs) :]])
+            )
             of_consts, of_carry, of_xs = (list(itertools.islice(gradients, n)) for n in counts)
-            sums = zip(carry[len(seeds) :], of_consts, strict=True)
+            sums = zip(carry[counts[1] :], of_consts, strict=True)
             return [*of_carry, *(total + x.astype(total.dtype) for total, x in sums)], of_xs
 
-        sums = (x.aval for x in self._gradients[: counts[0]])
-        carry = [
-            *(x.aval for x in seeds),
-            *(x.update(dtype=accumulator(x.dtype), weak_type=False) for x in sums),
+        seeds = [y.update(weak_type=False) for y in itertools.compress(loop.body.out_avals, seeded)]
+        sums = itertools.compress(loop.types[0], wanted)
+        wide = [x.update(dtype=accumulator(x.dtype), weak_type=False) for x in sums]
+        carry, xs = [*seeds[: counts[1]], *wide], [*(x.aval for x in inputs), *seeds[counts[1] :]]
+        is_linear = loop.is_linear and counts[1] == 1 == loop.num_carry
+        changes = dict(reverse=not loop.reverse, is_linear=is_linear, is_derived=True)
+        return loop.with_step(step, loop.types[0], carry, xs, **changes)
+
+    def pull_back(
+        self, scan: Callable[..., Any], operands: Any, saved: Arrays, cotangents: Sequence[Any]
+    ) -> list[Array | None]:
+        """Takes a cotangent or None for each result, and gives one or None for each operand."""
+        (consts, _, xs), loop = operands, self.loop
+        seeded, wanted = self.reach([y is not None for y in cotangents])
+        backward, count = self.backward(seeded, wanted), sum(loop.results(seeded)[0])
+        given = list(itertools.compress(cotangents, seeded))
+        pairs = itertools.zip_longest(backward.types[1], given[:count])
+        init = [ad.zeros_like_aval(aval) if y is None else y for aval, y in pairs]
+        last, of_xs = scan(consts, init, [*xs, *saved, *given[count:]], loop=backward)
+        found = iter([*last[count:], *last[:count], *of_xs])
+        return [
+            with_weak_type(next(found).astype(x.dtype), x.weak_type) if has else None
+            for x, has in zip(loop.body.in_avals, wanted, strict=True)
         ]
-        changes = dict(
-            reverse=not loop.reverse, is_linear=loop.is_linear and counts[1] == 1 == loop.num_carry
-        )
-        return loop.with_step(
-            step, loop.types[0], carry, [x.aval for x in inputs], is_derived=True, **changes
-        )
 
     @functools.cached_property
     def tangent(self) -> Loop:
         """For forward mode. Each kind of operand is followed by the moving ones' tangents."""
         loop, masks = self.loop, self.loop.operands(self._moving)
-        moves = masks[1], loop.results(self.moves)[1]
 
         def step(*operands: Arrays) -> tuple[Arrays, Arrays]:
-            halves = [
+            halves = (
                 (x[: len(mask)], x[len(mask) :]) for x, mask in zip(operands, masks, strict=True)
-            ]
+            )
             primals, tangents = zip(*halves, strict=True)
             f, point = functions.restricted(loop.step, primals, self._moving)
-            found = jax.jvp(f, point, tuple(itertools.chain(*tangents)))
-            carry, ys = (
-                list(itertools.compress(x, mask)) for x, mask in zip(found[1], moves, strict=True)
-            )
-            return [*found[0][0], *carry], ys
+            (carry, _), found = jax.jvp(f, point, tuple(itertools.chain(*tangents)))
+            of_carry, of_ys = map(itertools.compress, found, loop.results(self.moves))
+            return [*carry, *of_carry], list(of_ys)
 
-        types = (
-            [*x, *itertools.compress(x, mask)] for x, mask in zip(loop.types, masks, strict=True)
-        )
+        pairs = zip(loop.types, masks, strict=True)
+        types = ([*x, *itertools.compress(x, mask)] for x, mask in pairs)
         return loop.with_step(step, *types, is_linear=False, is_derived=True)
 
-    def push_forward(self, scan: Any, operands: Any, tangents: Sequence[Any]) -> Arrays:
+    def push_forward(
+        self, scan: Callable[..., Any], operands: Any, tangents: Sequence[Any]
+    ) -> Arrays:
         """Takes a tangent or None for each operand, and returns those of the moving results."""
-        loop = self.loop
         triples = zip(jax.tree.leaves(operands), tangents, self._moving, strict=True)
-        filled = loop.operands(
-            [jnp.zeros_like(x) if t is None and moves else t for x, t, moves in triples]
-        )
-        both = (
-            [*x, *(t for t in ts if t is not None)] for x, ts in zip(operands, filled, strict=True)
-        )
-        carry, ys = scan(*both, loop=self.tangent)
-        moves = itertools.compress(self.moves, loop.operands(self._moving)[1])
-        return [*itertools.compress(carry[loop.num_carry :], moves), *ys]
-
-    def pull_back(
-        self, scan: Any, operands: Any, residuals: Arrays, cotangents: Sequence[Any]
-    ) -> list[Array | None]:
-        """Returns the gradient of each operand, or None. A cotangent may be None too."""
-        (consts, _, xs), loop = operands, self.loop
-        of_carry, of_ys = loop.results(cotangents)
-        moving = loop.operands(self._moving)
-        of_ys = list(itertools.compress(of_ys, loop.results(self.moves)[1]))
-        backward = self.backward(tuple(y is not None for y in of_ys))
-        given = itertools.zip_longest(backward.types[1], itertools.compress(of_carry, moving[1]))
-        init = [_zeros(aval) if y is None else y for aval, y in given]
-        last, of_xs = scan(
-            consts, init, [*xs, *residuals, *(y for y in of_ys if y is not None)], loop=backward
-        )
-        count = sum(moving[1])
-        found = iter([*last[count:], *last[:count], *of_xs])
-        pairs = zip(loop.body.in_avals, self._moving, strict=True)
-        return [next(found).astype(x.dtype) if moves else None for x, moves in pairs]
+        filled = [jnp.zeros_like(x) if t is None and moves else t for x, t, moves in triples]
+        both = zip(operands, self.loop.operands(filled), strict=True)
+        carry, ys = scan(*map(jax.tree.leaves, both), loop=self.tangent)
+        return [*carry[self.loop.num_carry :], *ys]
 
 
 @functions.cached
-def passes(loop: Loop, moving: tuple[bool, ...]) -> Passes:
+def passes(loop: Loop, moving: Mask) -> Passes:
     return Passes(loop, moving)
-
-
-def _zeros(aval: Any) -> Array:
-    return jax.interpreters.ad.zeros_like_aval(aval)
-
-
-def _moving_results(loop: Loop, moving: Sequence[bool]) -> list[bool]:
-    graph = Graph(loop, differentiable=True)
-    found = set(itertools.compress(graph.inputs, moving))
-    while True:
-        for equation in graph.equations:
-            if equation.name != "stop_gradient" and found.intersection(equation.operands):
-                found.update(filter(is_inexact, equation.results))
-        if found.issuperset(
-            carried := [x for x, y in zip(graph.carry, graph.next, strict=True) if y in found]
-        ):
-            return [y in found for y in graph.outputs]
-        found.update(carried)
-
-
-def _can_repeat(equation: Equation, state_size: int) -> bool:
-    if equation.name == "dot_general":
-        return count_terms(equation.eqn) <= scalars.SHORT_PRODUCT or is_thin(
-            equation.eqn, state_size
-        )
-    return equation.name in REDUCTIONS or is_cheap(equation.eqn)
-
-
-def _cut(graph: Graph, seeds: Sequence[Value], gradients: Sequence[Value]) -> list[Value]:
-    """The values to save. Of several cuts as small, it takes that with the least to repeat."""
-    later, earlier = set(seeds), []
-    for equation in ancestors(gradients):
-        if later.intersection(equation.operands):
-            later.update(equation.results)
-        else:
-            earlier.append(equation)
-    read = (x for y in later for x in y.operands)
-    needed = [x for x in (*read, *gradients) if x not in later and x.kind > Kind.FIXED]
-    made = (y for equation in earlier for y in equation.results)
-    values = [x for x in (*graph.carry, *graph.xs, *made) if x not in later and x.kind > Kind.FIXED]
-    if not needed:
-        return []
-
-    # A value is an edge from vertex `2 n` to `2 n + 1`. An `x` is in memory already.
-    start = {x: 2 * n for n, x in enumerate(values)}
-    source, sink, endless, most = (
-        2 * len(values),
-        2 * len(values) + 1,
-        2**30,
-        max(count_bytes([x]) for x in values),
-    )
-    edges = {(start[x] + 1, sink): endless for x in needed}
-    for x in values:
-        # Rounding down, so that the parts of an array never cost more than the whole.
-        size = max(1, 2**14 * count_bytes([x]) // (most or 1))
-        edges[start[x], start[x] + 1] = size if x in graph.xs else 2 * size
-        if x.maker and _can_repeat(x.maker, graph.state_size):
-            edges |= {
-                (start[operand] + 1, start[x]): endless
-                for operand in x.operands
-                if operand in start
-            }
-        else:
-            edges[source, start[x]] = endless
-    sparse = scipy.sparse  # Loaded only now, since that takes a while.
-    capacity = sparse.csr_array(
-        (np.int32(list(edges.values())), np.int32(list(edges)).T), shape=(sink + 1,) * 2
-    )
-    spare = capacity - sparse.csgraph.maximum_flow(capacity, source, sink).flow
-    behind = set(sparse.csgraph.breadth_first_order((spare > 0).T, sink, return_predecessors=False))
-    return [
-        x for x in values if start[x] not in behind and start[x] + 1 in behind and x not in graph.xs
-    ]
 
 
 @functions.cached
@@ -261,6 +196,5 @@ def unrolled(loop: Loop, steps: int) -> Loop:
 
     consts, carry, xs = loop.types
     runs = [unmapped_aval(steps, min(loop.axis, x.ndim), x) for x in xs]
-    return loop.with_step(
-        step, consts, carry, runs, length=loop.length // steps, unroll=1, is_unrolled=True
-    )
+    changes = dict(length=loop.length // steps, unroll=1, is_unrolled=True)
+    return loop.with_step(step, consts, carry, runs, **changes)

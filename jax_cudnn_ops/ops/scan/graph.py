@@ -215,14 +215,12 @@ class Graph:
         """`concatenate([x, h]) @ W` as a sum of two products, of which one can leave the loop."""
         contracted, _ = eqn.params["dimension_numbers"]
         for side, (joined, weight) in enumerate([operands, operands[::-1]]):
-            if joined.op != "concatenate" or tuple(contracted[side]) != (
-                joined.params["dimension"],
-            ):
+            is_joined = joined.op == "concatenate" and is_inexact(joined)
+            if not is_joined or tuple(contracted[side]) != (joined.params["dimension"],):
                 continue
-            if (
-                weight.kind > Kind.FIXED
-                or len({x.kind == Kind.RECURRENT for x in joined.operands}) < 2
-            ):
+            is_mixed = len({x.kind == Kind.RECURRENT for x in joined.operands}) == 2
+            is_sharded = self.is_differentiable and any(weight.aval.sharding.spec)
+            if weight.kind > Kind.FIXED or not is_mixed or is_sharded:
                 continue
             sizes = [x.shape[contracted[side][0]] for x in joined.operands]
             product = functools.partial(_product_of_parts, Equation(eqn, ()), side, sizes)

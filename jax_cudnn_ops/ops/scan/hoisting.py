@@ -11,15 +11,25 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import jaxprs_in_params
 
 from jax_cudnn_ops.core import functions
+from jax_cudnn_ops.core.explanation import equations
 from jax_cudnn_ops.ops.common.shapes import with_size
 from jax_cudnn_ops.ops.scan import operations
 from jax_cudnn_ops.ops.scan.around import AllSteps
-from jax_cudnn_ops.ops.scan.graph import Graph, Kind, Value, ancestors, evaluate, is_cheap
+from jax_cudnn_ops.ops.scan.graph import (
+    Graph,
+    Kind,
+    Value,
+    ancestors,
+    evaluate,
+    is_cheap,
+    is_inexact,
+)
 from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, count_bytes
 
-_MOST_LOOKED_UP = 2**28  # Bytes over all steps, unless the array itself is as large.
+_MOST_HOISTED = 16 << 20  # Bytes over all steps, unless they come from an array as large.
 
 
 class Hoisted:
@@ -28,12 +38,12 @@ class Hoisted:
     def __init__(self, original: Loop) -> None:
         self.original = original
         graph = Graph(original, differentiable=True)
-        counters = [
-            n for n, pair in enumerate(zip(graph.carry, graph.next, strict=True)) if _counts(*pair)
-        ]
-        self._graph = graph = (
-            Graph(original, differentiable=True, counters=counters) if counters else graph
-        )
+        pairs = enumerate(zip(graph.carry, graph.next, strict=True))
+        if counters := [n for n, (x, y) in pairs if _counts(x, y, original.length)]:
+            graph = Graph(original, differentiable=True, counters=counters)
+        self._graph = graph
+        fixed = (y for each in graph.equations for y in each.results if y.kind == Kind.FIXED)
+        self._pinned = graph.descendants(filter(_has_its_own_gradient, fixed))
         self._next = dict(zip(graph.carry, graph.next, strict=True))
         self._buffers = {
             x: axis
@@ -71,7 +81,8 @@ class Hoisted:
             if (value := pending.pop()) in seen or value.kind == Kind.CONSTANT:
                 continue
             seen.add(value)
-            if value.kind == Kind.FIXED or not value.maker or self._is_lookup(value):
+            is_fixed = value.kind == Kind.FIXED or self._is_lookup(value)
+            if not value.maker or (is_fixed and value not in self._pinned):
                 found.append(value)
             else:
                 pending += value.operands[::-1]
@@ -81,9 +92,8 @@ class Hoisted:
         if value.kind != Kind.STEPWISE or value.op not in operations.LOOKUPS:
             return False
         table, *places = value.operands
-        is_small = self.original.length * count_bytes([value]) <= max(
-            _MOST_LOOKED_UP, 2 * count_bytes([table])
-        )
+        most = max(_MOST_HOISTED, 2 * count_bytes([table]))
+        is_small = self.original.length * count_bytes([value]) <= most
         steps = (each for each in ancestors(places) if each.results[0].kind > Kind.FIXED)
         return table.kind <= Kind.FIXED and is_small and all(is_cheap(each.eqn) for each in steps)
 
@@ -115,13 +125,24 @@ def hoist(loop: Loop) -> Hoisted:
     return Hoisted(loop)
 
 
-def _counts(carry: Value, following: Value) -> bool:
+def _has_its_own_gradient(value: Value) -> bool:
+    """Whether a sum of the steps' cotangents must not take their place, as in a narrow type."""
+    assert value.maker
+    if value.op == "convert_element_type":
+        return (
+            is_inexact(value.operands[0])
+            and value.dtype.itemsize < value.operands[0].dtype.itemsize
+        )
+    inner = (each for jaxpr in jaxprs_in_params(dict(value.params)) for each in equations(jaxpr))
+    return any(eqn.primitive.name == "custom_vjp_call" for eqn in (value.maker.eqn, *inner))
+
+
+def _counts(carry: Value, following: Value, length: int) -> bool:
     if following.op not in ("add", "sub") or not jnp.issubdtype(carry.dtype, np.integer):
         return False
-    a, b = following.operands
-    return (a is carry and b.kind <= Kind.FIXED) or (
-        following.op == "add" and b is carry and a.kind <= Kind.FIXED
-    )
+    operands = following.operands
+    a, b = operands[::-1] if following.op == "add" and operands[1] is carry else operands
+    return a is carry and b.kind <= Kind.FIXED and length * count_bytes([carry]) <= _MOST_HOISTED
 
 
 def _written_axis(graph: Graph, carry: Value, following: Value) -> int | None:
@@ -153,10 +174,12 @@ def _write(
 ) -> Array:
     """Of the steps that write a slice, the one of the highest rank, which runs last, prevails."""
     old = jnp.moveaxis(buffer, axis, 0)
-    mode = dict(mode="clip" if clips else "drop", wrap_negative_indices=False)
-    latest = jnp.full(len(old), -1, np.int32).at[places.ravel()].max(ranks, **mode)  # type: ignore[arg-type]
-    new = updates.reshape(len(ranks), *old.shape[1:])[
-        ranks[latest]
-    ]  # The ranks are their own inverse.
+    if places.dtype.kind == "u":
+        places = jnp.minimum(places, min(len(old), np.iinfo(places.dtype).max))
+    places = places.ravel().astype(np.int32 if places.dtype.itemsize < 8 else places.dtype)
+    slots = jnp.full(len(old), -1, np.int32).at[places]
+    latest = slots.max(ranks, mode="clip" if clips else "drop", wrap_negative_indices=False)
+    steps = ranks[latest]  # The ranks are their own inverse.
+    new = updates.reshape(len(ranks), *old.shape[1:])[steps]
     is_written = lax.expand_dims(latest >= 0, range(1, old.ndim))
     return jnp.moveaxis(jnp.where(is_written, new, old), 0, axis)

@@ -68,7 +68,8 @@ class Loop:
         return count_bytes([*self.types[2], *self.results(self.body.out_avals)[1]])
 
     def step(self, consts: Arrays, carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
-        return self.results(jaxpr_as_fun(self.body)(*consts, *carry, *xs))
+        found = jaxpr_as_fun(self.body)(*consts, *carry, *xs)
+        return self.results(list(map(jnp.asarray, found)))
 
     def steps_axis(self, stacked: Any) -> int:
         return min(self.axis, stacked.ndim - 1)
@@ -82,6 +83,12 @@ class Loop:
 
 def count_bytes(types: Iterable[Any]) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in types)
+
+
+def with_weak_type(x: Array, is_weak: bool) -> Array:
+    if jax.typeof(x).weak_type == is_weak:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=is_weak, sharding=None)
 
 
 def of_equation(eqn: JaxprEqn) -> Loop:

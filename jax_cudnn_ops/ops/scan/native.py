@@ -24,7 +24,11 @@ from jax_cudnn_ops.ops.scan.search import best_plan
 from jax_cudnn_ops.ops.scan.tensors import Layout
 from jax_cudnn_ops.runtime import custom_call, device, kernels
 
+EFFECTS = "the body has side effects or collectives"
+
 _MOST_TENSORS = 200  # A kernel's arguments take at most 4 KB.
+_LAUNCHES = 4096
+_LITTLE_MEMORY = 16 << 20
 _BYTES_IN_FLIGHT = 4 << 20  # Enough to keep the memory busy.
 _MOST_LOADS, _MOST_UNROLLED = 36, 1024  # Of one batch of steps, in registers and in nodes.
 
@@ -36,6 +40,8 @@ def is_empty(loop: Loop) -> bool:
 def unsupported(loop: Loop) -> str | None:
     if is_empty(loop):
         return None
+    if loop.body.effects:
+        return EFFECTS
     if isinstance(plan := best_plan(loop), str):
         return plan
     if loop.length >= 2**30 or len(plan.inputs) + len(plan.written) > _MOST_TENSORS:
@@ -55,20 +61,36 @@ def slower(loop: Loop) -> str | None:
         return "the arrays are empty"
     if reason := sizes.too_few(loop.length, 2, "steps"):
         return reason
-    if loop.length > 1 and not 0 < loop.unroll < loop.length:
+    if loop.unroll == 0 or 1 < loop.length <= loop.unroll:
         return "XLA fuses the steps of a scan that is wholly unrolled"
-    plan = plan_of(loop)
-    return division.slower(Cell(plan).shape(), loop.length) if plan.unit else None
+    if (plan := plan_of(loop)).unit:
+        return division.slower(Cell(plan).shape(), loop.length)
+    # In instructions of one thread. A step's launches cost XLA as much as some thousands.
+    lanes, results = device.target().lanes, (each.results[0] for each in plan.graph.equations)
+    on_xla = _LAUNCHES + (4 * sum(y.size for y in results) + 8 * loop.stream_bytes) / lanes
+    if len(plan.nodes) * max(1, plan.threads / lanes) > on_xla:
+        return "its threads would repeat too much of one another's work"
+    return None
+
+
+def refusal(context: Context, loop: Loop) -> str | None:
+    """As `unsupported`, but a loop may also be there to save memory, which `"auto"` respects."""
+    if (reason := unsupported(loop)) or context.is_required or is_empty(loop):
+        return reason
+    plan, streams = plan_of(loop), loop.length * loop.stream_bytes
+    allowed = [_LITTLE_MEMORY, 2 * streams]
+    if plan.unit:  # The products of a cell's inputs are several times as wide as its state.
+        states = loop.length * count_bytes(x for x in plan.graph.carry if x not in plan.sums)
+        allowed += [8 * streams, min(8 * states, context.options.workspace_limit)]
+    if loop.length * plan.scratch_bytes > max(allowed):
+        return "its work on all steps at once would take too much memory"
+    return None
 
 
 def run(context: Context, consts: Arrays, init: Arrays, xs: Arrays, *, loop: Loop) -> Any:
-    if reason := unsupported(loop):
+    if reason := refusal(context, loop):
         raise UnsupportedError(reason)
     plan = plan_of(loop)
-    # A loop may be there to save memory.
-    most = max(context.options.workspace_limit, 8 * loop.length * loop.stream_bytes)
-    if loop.length * plan.scratch_bytes > most and not context.is_required:
-        raise UnsupportedError("its work on all steps at once would take too much memory")
     if steps := chunks.size(loop):
         return chunks.run(functools.partial(_run_part, context), loop, steps)(consts, init, xs)
     values = AllSteps(loop, dict(zip(plan.graph.inputs, (*consts, *init, *xs), strict=True)))
@@ -76,7 +98,7 @@ def run(context: Context, consts: Arrays, init: Arrays, xs: Arrays, *, loop: Loo
 
 
 def _run_part(context: Context, *operands: Arrays, loop: Loop) -> Any:
-    if unsupported(loop):
+    if refusal(context, loop):
         return reference(*operands, loop=loop, step=plain_step(loop))
     return run(context, *operands, loop=loop)
 

@@ -11,7 +11,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,9 +71,10 @@ class Plan:
         sums: dict[Value, list[Value]],
         lanes: tuple[Lane, ...],
         unit: Lane | None,
+        effort: Iterator[int],
     ) -> None:
         self.graph, self.sums, self.lanes = graph, sums, lanes
-        self._scalars = Scalars(graph, lanes, unit)
+        self._scalars = Scalars(graph, lanes, unit, effort)
         self.registers = self._scalars.registers
         self.outputs: dict[tuple[When, Value], Output] = {}
         self.substitutes: dict[Value, Value] = {}
@@ -105,9 +106,14 @@ class Plan:
     @property
     def scratch_bytes(self) -> int:
         """About how much a step keeps in memory that `lax.scan` would not."""
-        made = (
+        # XLA fuses cheap work into a reduction or more of its kind, if nothing else reads it.
+        fusing = {*operations.CHEAP, *operations.REDUCTIONS}
+        made = [
             y for each in self.mapped if each.name not in operations.CHEAP for y in each.results
-        )
+        ]
+        for equation in self.mapped:
+            computed = (x for x in equation.operands if x.op in operations.ELEMENTWISE)
+            made += (x for x in computed if equation.name not in fusing or self.graph.uses[x] > 1)
         written = (y for y in self.written if y.when == When.EACH_STEP)
         arrays = {x for x in (*made, *self.inputs) if x.maker and x.kind > Kind.FIXED}
         ys = set(self.graph.ys)

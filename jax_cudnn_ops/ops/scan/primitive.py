@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, mapped_aval
-from jax.interpreters import partial_eval
+from jax.interpreters import ad, partial_eval
 
 from jax_cudnn_ops.core import (
     Backend,
@@ -21,7 +20,6 @@ from jax_cudnn_ops.core import (
     saveable,
     settings,
     sharding,
-    spread,
 )
 from jax_cudnn_ops.core.backend import require_static
 from jax_cudnn_ops.core.vjp import over_groups
@@ -31,7 +29,7 @@ from jax_cudnn_ops.ops.scan.loop import Arrays, Loop, in_runs, reference, run_si
 
 BACKENDS = [Backend("native", native.run, native.unsupported, native.slower)]
 _RUN = 8  # The steps that a backward pass computes again from one saved state.
-_MOST_UNROLLED = 64  # Equations in the body of such a loop.
+_MOST_UNROLLED = 160  # Nodes in the step of such a loop.
 
 
 class _Scan(Op):
@@ -99,11 +97,11 @@ def _differentiate(operands: Any, tangents: Any, context: Context, loop: Loop) -
         passes = derivative.passes(loop, moving)
     except (NotImplementedError, AssertionError, ValueError):  # Forward mode may still work.
         return jvp_of(functools.partial(reference, loop=loop), operands, tangents)
-    if steps := _steps_to_repeat(passes, moving):
+    if steps := _steps_to_repeat(context, passes, moving):
         run = functools.partial(scan, context=context)
         whole = functools.partial(run, loop=derivative.unrolled(loop, steps))
         return jvp_of(in_runs(loop, steps, whole, run), operands, tangents)
-    if not context.is_required and (reason := _has_no_kernels(passes)):
+    if not context.is_required and (reason := _has_no_kernels(context, passes)):
         if context.record:
             context.record.passed_over.append(("native", f"in its gradient, {reason}"))
             context.record.taken.add("xla")
@@ -118,60 +116,69 @@ def _differentiate(operands: Any, tangents: Any, context: Context, loop: Loop) -
     return (carry, ys[:count]), loop.results(every)
 
 
-def _has_no_kernels(passes: derivative.Passes) -> str | None:
-    if not any(passes.moves):
-        return None
-    backward = passes.backward((True,) * sum(passes.loop.results(passes.moves)[1]))
-    return native.unsupported(passes.forward) or native.unsupported(backward)
+def _has_no_kernels(context: Context, passes: derivative.Passes) -> str | None:
+    loops = (
+        [passes.forward, passes.backward(*passes.reach(passes.moves))] if any(passes.moves) else []
+    )
+    return next(filter(None, (native.refusal(context, loop) for loop in loops)), None)
 
 
-def _steps_to_repeat(passes: derivative.Passes, moving: Any) -> int | None:
+def _steps_to_repeat(context: Context, passes: derivative.Passes, moving: Any) -> int | None:
     """Where the state is far wider than the inputs and outputs, most of it is not saved."""
     loop = passes.loop
-    is_wide = passes.residual_bytes > 2 * loop.stream_bytes
-    is_short = len(loop.body.eqns) <= _MOST_UNROLLED and loop.length >= 2 * _RUN
-    if not (is_wide and is_short) or loop.is_unrolled or loop.is_linear:
+    is_wide = passes.residual_bytes > 2 * loop.stream_bytes and loop.length >= 2 * _RUN
+    if not is_wide or loop.is_unrolled or loop.is_linear or native.unsupported(loop):
         return None
-    if native.unsupported(loop) or native.plan_of(loop).unit:
+    if (plan := native.plan_of(loop)).unit or len(plan.nodes) > _MOST_UNROLLED:
         return None
     longer = derivative.unrolled(loop, steps := run_size(loop.length, _RUN))
-    return None if _has_no_kernels(derivative.passes(longer, moving)) else steps
+    return None if _has_no_kernels(context, derivative.passes(longer, moving)) else steps
 
 
 @functools.partial(_tangent.def_transpose, has_zeros=True)
-def _transpose(
-    cotangents: Any,
-    operands: Any,
-    *,
-    context: Context,
-    loop: Loop,
-    moving: Any,
-    groups: int,
-    **_: Any,
-) -> Any:
-    passes, (primals, residuals, tangents) = derivative.passes(loop, moving), operands
+def _pull_back(cotangents: Any, operands: Any, *, loop: Loop, moving: Any, **params: Any) -> Any:
+    passes, (primals, saved, tangents) = derivative.passes(loop, moving), operands
     given = iter(cotangents)
     every = [next(given) if moves else None for moves in passes.moves]
-    pull_back = functools.partial(passes.pull_back, functools.partial(scan, context=context))
-    found = itertools.compress(
-        over_groups(pull_back)(primals, residuals, every, groups=groups), moving
-    )
+    # If no cotangent reaches the carry, there is no recurrence for a kernel to run.
+    is_recurrent = any(loop.results(passes.reach([y is not None for y in every])[0])[0])
+    context = params["context"] if is_recurrent else _optional(params["context"])
+    f = over_groups(functools.partial(passes.pull_back, functools.partial(scan, context=context)))
+    found = itertools.compress(f(primals, saved, every, groups=params["groups"]), moving)
     return [y for y, x in zip(found, tangents, strict=True) if is_linear(x)]
+
+
+@functools.partial(scan.def_transpose, has_zeros=True)
+def _transpose(cotangents: Any, operands: Any, **params: Any) -> Any:
+    """A linear map is its own derivative, at any point."""
+    seeds = [*cotangents[0], *cotangents[1]]
+
+    def seeded(*operands: Arrays) -> Arrays:
+        results = jax.tree.leaves(scan(*operands, **params))
+        return [y for y, seed in zip(results, seeds, strict=True) if seed is not None]
+
+    zeros = jax.tree.map(lambda x: ad.zeros_like_aval(x) if is_linear(x) else x, operands)
+    f, point = functions.restricted(seeded, zeros, list(map(is_linear, jax.tree.leaves(operands))))
+    return jax.vjp(f, *point)[1](jax.tree.leaves(seeds))
 
 
 @functools.partial(scan.def_batch, broadcasts=True)
 def _batch(consts: Arrays, init: Arrays, xs: Arrays, *, context: Context, loop: Loop) -> Any:
-    (size,) = jnp.broadcast_shapes(*(x.shape[:1] for x in (*consts, *init, *xs)))
-    operands = consts, [spread(x, size) for x in init], xs
-    loop = _mapped(loop, tuple(map(jax.typeof, jax.tree.leaves(operands))))
+    mapped = max((*consts, *init, *xs), key=lambda x: len(x) != 1)
+
+    def spread(x: jax.Array) -> jax.Array:
+        """Unlike a broadcast, it shards the new axis as `vmap` does."""
+        return x if len(x) == len(mapped) else jax.vmap(lambda _: x[0])(mapped)
+
+    operands = consts, list(map(spread, init)), xs
+    loop = _mapped(loop, tuple(map(jax.typeof, jax.tree.leaves(operands))), len(mapped))
     return scan(*operands, context=context, loop=loop)
 
 
 @functions.cached
-def _mapped(loop: Loop, types: tuple[Any, ...]) -> Loop:
+def _mapped(loop: Loop, types: tuple[Any, ...], size: int) -> Loop:
     """The loop on operands of these types, whose first axis is mapped unless its size is 1."""
     consts, carry, xs = loop.operands(types)
-    size = carry[0].shape[0]
     axes = loop.operands([0 if x.shape[0] == size else None for x in types])
 
     def step(*operands: Arrays) -> tuple[Arrays, Arrays]:

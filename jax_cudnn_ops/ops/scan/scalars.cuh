@@ -75,6 +75,8 @@ T Divide(T a, T b) {
   if constexpr (kIsComplex<T>) {
     // Scaled, so that the divisor's square does not overflow.
     const auto size = Max(fabs(b.real), fabs(b.imag));
+    if (size == 0) return {a.real / size, a.imag / size};
+    if (size == size && !IsFinite(size)) return a * T{0, 0};
     const T unit = {b.real / size, b.imag / size}, product = a * Conjugate(unit);
     const auto divisor = unit.real * b.real + unit.imag * b.imag;
     return {product.real / divisor, product.imag / divisor};

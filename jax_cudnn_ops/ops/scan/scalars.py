@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -27,9 +27,9 @@ SHORT_PRODUCT = 8
 COARSE = lax.Tolerance(rtol=2**-10)
 """As the `accuracy` of `lax.tanh`, it allows the GPU's own instruction."""
 
-_MOST_NODES = 2**15  # With those of attempts that came to nothing.
 _MOST_REGISTERS = 96
 _WARP = 32
+_DTYPES = set(map(np.dtype, kernels.TYPES))
 
 Element = tuple[Value, Index]
 Rule = tuple[Sequence[Element], Callable[..., "Node"]]
@@ -55,6 +55,10 @@ class Node:
     number: int  # Above its operands'.
 
 
+class Exhausted(Exception):
+    """Planning has taken as long as it may."""
+
+
 class Weights(NamedTuple):
     dtype: np.dtype
     is_exact: bool  # Not in TF32.
@@ -68,11 +72,14 @@ def summed(unit: Lane) -> Lane:
 class Scalars:
     """The nodes of a graph on threads with these `lanes`.
 
-    In a cell, `unit` is the lane along which threads exchange the operands of products.
+    In a cell, `unit` is the lane along which threads exchange the operands of products. Each
+    element that is traced takes an item of `effort`, and it gives up when there is none left.
     """
 
-    def __init__(self, graph: Graph, lanes: Sequence[Lane], unit: Lane | None) -> None:
-        self.graph, self.lanes, self.unit = graph, lanes, unit
+    def __init__(
+        self, graph: Graph, lanes: Sequence[Lane], unit: Lane | None, effort: Iterator[int]
+    ) -> None:
+        self.graph, self.lanes, self.unit, self._effort = graph, lanes, unit, effort
         self.registers: dict[Node, Node] = {}  # With their next values.
         self.is_closed = False  # To new registers and products, and to loads of what is `inside`.
         results = [y for equation in graph.equations for y in equation.results]
@@ -89,9 +96,8 @@ class Scalars:
         if (key := (op, dtype, operands, detail)) not in self._nodes:
             if self.is_closed and op in ("register", "product"):
                 raise Unsuited("an output needs more than the carry does")
-            if len(self._nodes) >= _MOST_NODES:
-                raise Unsuited("the body is too long for one thread")
             kind = detail[0].kind if op in ("load", "register") else Kind.CONSTANT
+            kind = Kind.RECURRENT if op == "product" else kind  # A step must wait for it.
             kind = max([kind, *(x.kind for x in operands)])
             self._nodes[key] = Node(*key, kind, len(self._nodes))
             if op == "register":
@@ -116,6 +122,8 @@ class Scalars:
             elif element in rules:
                 parts, combine = rules.pop(element)
                 known[element] = combine(*(known[part] for part in parts))
+            elif next(self._effort, None) is None:
+                raise Exhausted
             else:
                 rules[element] = self._rule(*element)
                 pending += reversed(rules[element][0])
@@ -135,7 +143,7 @@ class Scalars:
 
     def _rule(self, value: Value, index: Index) -> Rule:
         def leaf(op: str, detail: Any) -> Rule:
-            if getattr(value.dtype, "name", None) not in kernels.TYPES:
+            if value.dtype not in _DTYPES:
                 raise UnsupportedError(f"the body computes with {value.dtype}")
             return (), lambda: self.node(op, value.dtype, detail=detail)
 
@@ -167,7 +175,7 @@ class Scalars:
     def _compute(self, value: Value, index: Index) -> Rule:
         op, params = value.op or "", value.params
         for x in (value, *value.operands):
-            if getattr(x.dtype, "name", None) not in kernels.TYPES:
+            if x.dtype not in _DTYPES:
                 raise UnsupportedError(f"the body has {op} of {x.dtype}")
         is_complex = any(x.dtype.kind == "c" for x in value.operands)
         try:
@@ -212,7 +220,9 @@ class Scalars:
         if axes and self._can_spread(x.shape[max(axes)], index):
             lane = self.lanes[-1]
             counts[max(axes)] //= lane.size
-        if not 0 < math.prod(counts.values()) <= MOST_ELEMENTS:
+        # An output's terms beyond a thread's own would repeat its neighbours' work.
+        most = max(4, len(self.registers)) if self.is_closed else MOST_ELEMENTS
+        if not 0 < math.prod(counts.values()) <= most:
             raise Mixes
         places = [
             [

@@ -10,10 +10,11 @@ from jax_cudnn_ops.ops.scan.graph import Graph, Kind, Value, ancestors, count_te
 from jax_cudnn_ops.ops.scan.indices import MOST_ELEMENTS, Lane, Unsuited
 from jax_cudnn_ops.ops.scan.loop import Loop
 from jax_cudnn_ops.ops.scan.plan import Plan
-from jax_cudnn_ops.ops.scan.scalars import SHORT_PRODUCT
+from jax_cudnn_ops.ops.scan.scalars import SHORT_PRODUCT, Exhausted
 from jax_cudnn_ops.runtime import device
 
 _MOST_ATTEMPTS = 24
+_MOST_EFFORT = 20_000  # Elements traced in all attempts, which takes about half a second.
 _FEW_ELEMENTS = 8  # In a thread. More are tried only if all plans so far write much.
 _INSTRUCTIONS_PER_BYTE = 20  # That a GPU runs while a byte is written and read again.
 
@@ -33,7 +34,7 @@ def best_plan(loop: Loop) -> Plan | str:
     names = {equation.name for equation in graph.equations}
     has_choice = names & {*operations.REDUCTIONS, "dot_general"}
     plans: list[Plan] = []
-    refusals = []
+    refusals, effort = [], iter(range(_MOST_EFFORT))
     for sizes in itertools.islice(dict.fromkeys(_lane_sizes(state, graph)), _MOST_ATTEMPTS):
         is_good = any(plan.scratch_bytes < state.size for plan in plans)
         if is_good and state.size > _FEW_ELEMENTS * math.prod(sizes):
@@ -41,7 +42,9 @@ def best_plan(loop: Loop) -> Plan | str:
         lanes = tuple(itertools.starmap(Lane, enumerate(sizes)))
         for unit in lanes[::-1] if is_cell and lanes else [None]:
             try:
-                plans.append(Plan(graph, sums, lanes, unit))
+                plans.append(Plan(graph, sums, lanes, unit, effort))
+            except Exhausted:
+                return min(plans, key=_cost) if plans else "the body is too long for one thread"
             except UnsupportedError as refusal:
                 refusals.append(refusal.with_traceback(None))
                 continue

@@ -1,6 +1,6 @@
 """Writes a plan as the C++ class `Body`, which `scan_elementwise.cu` and `scan_cell.cu` run.
 
-    Start(matrix, row, unit, is_real)   finds the thread's place, and reads the initial carry
+    Start(matrix, row, unit)            finds the thread's place, and reads the initial carry
     Load(t), Prefetch(t)                read a step's `Inputs`, or bring them into L2
     Prepare(inputs)                     computes all that is `Known` without the carry
     Step(t, known, meanwhile)           advances the carry, and writes the step's outputs

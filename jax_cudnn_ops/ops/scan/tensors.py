@@ -1,5 +1,6 @@
 """The arrays that a plan's kernel reads and writes, and how devices share them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +60,8 @@ class Layout:
 
 def _axes_of(lane: Lane, plan: Plan, accesses: Mapping[Any, Sequence[Index]]) -> dict[Any, Any]:
     """Where each array has the lane, or nothing if one does not divide along it."""
-    if lane == plan.lanes[-1] and any(x.op == "shuffle" for x in plan.nodes):
+    later = math.prod(each.size for each in plan.lanes if each.number > lane.number)
+    if any(x.op == "shuffle" and x.detail >= later for x in plan.nodes):
         return {}
     found: dict[Any, int | None] = {}
     for x, every in accesses.items():
