@@ -149,10 +149,9 @@ class Graph:
             values[var] = Value(var.aval, Kind.CONSTANT, constant=const)
 
         def read(atom: Any) -> Value:
-            is_literal = isinstance(atom, Literal)
-            return (
-                Value(atom.aval, Kind.CONSTANT, constant=atom.val) if is_literal else values[atom]
-            )
+            if isinstance(atom, Literal):
+                return Value(atom.aval, Kind.CONSTANT, constant=atom.val)
+            return values[atom]
 
         for eqn in jaxpr.eqns:
             results = self._add(eqn, list(map(read, eqn.invars)))
@@ -264,11 +263,8 @@ def _sum_of_products(dot: Any, lhs: Array, rhs: Array) -> Array:
     for left, right in zip((*contracted[0], *batch[0]), (*contracted[1], *batch[1]), strict=True):
         names[1][right] = names[0][left]
     summed = [names[0][axis] for axis in contracted[0]]
-    kept = [
-        n
-        for n in dict.fromkeys([*(names[0][a] for a in batch[0]), *names[0], *names[1]])
-        if n not in summed
-    ]
+    every = dict.fromkeys([*(names[0][axis] for axis in batch[0]), *names[0], *names[1]])
+    kept = [name for name in every if name not in summed]
     order = list(dict.fromkeys([*names[rhs.size > lhs.size], *kept])) if summed else kept
     dtype = dot.outvars[0].aval.dtype
 

@@ -104,10 +104,9 @@ def _run_part(context: Context, *operands: Arrays, loop: Loop) -> Any:
 
 
 def _launch(context: Context, loop: Loop, plan: Plan, values: AllSteps) -> dict[Output, Array]:
-    layout, boards = Layout(context, loop, plan), []
-    inputs = list(
-        zip(values(plan.inputs), (layout.tensors[x].shard_axis for x in plan.inputs), strict=True)
-    )
+    layout = Layout(context, loop, plan)
+    axes = [layout.tensors[x].shard_axis for x in plan.inputs]
+    inputs, boards = list(zip(values(plan.inputs), axes, strict=True)), []
     if plan.unit:
         cell = Cell(plan)
         blocks = division.divide(cell.shape(layout.sizes))
@@ -115,28 +114,17 @@ def _launch(context: Context, loop: Loop, plan: Plan, values: AllSteps) -> dict[
         inputs += [(cell.pack(stage, blocks, values), axis) for stage in cell.stages]
         boards = list(map(blocks.board_bytes, blocks.cell.stages))
         is_timed = custom_call.is_worth_timing(context.options, loop.length * plan.threads)
-        name, body, constants = (
-            "cell",
-            source.Body(plan, layout, cell, blocks),
-            _of_cell(blocks, is_timed),
-        )
+        path, body = "ops/scan/scan_cell", source.Body(plan, layout, cell, blocks)
+        constants = _of_cell(blocks, is_timed)
     else:
-        name, body, constants = (
-            "elementwise",
-            source.Body(plan, layout),
-            _of_elements(loop, plan, layout),
-        )
+        path, body = "ops/scan/scan_elementwise", source.Body(plan, layout)
+        constants = _of_elements(loop, plan, layout)
+    constants |= dict(generated=str(body), kSteps=loop.length, kIsReversed=loop.reverse)
 
     def launch(*arrays: Array) -> list[Array]:
         scratch = [jnp.zeros(size, np.uint8) if size else None for size in boards]
         types = [ShapeDtypeStruct(layout.tensors[y].shape, y.dtype) for y in plan.written]
-        steps: dict[str, Any] = dict(
-            generated=str(body), kSteps=loop.length, kIsReversed=loop.reverse
-        )
-        found = kernels.launch(
-            f"ops/scan/scan_{name}", arrays, [*scratch, *types], **steps, **constants
-        )
-        return found[len(boards) :]
+        return kernels.launch(path, arrays, [*scratch, *types], **constants)[len(boards) :]
 
     if layout.shards == 1:
         return dict(zip(plan.written, launch(*(x for x, _ in inputs)), strict=True))

@@ -138,39 +138,27 @@ class Plan:
 
     def _write(self, value: Value, when: When, cover: Sequence[Index] = ()) -> bool:
         found = [(index, self._scalars.element(value, index)) for index in cover]
-        if elements := found or self._elements(value):
-            dtype = accumulator(value.dtype) if when == When.TOTAL else value.dtype
-            same = (
-                y
-                for y in self.outputs.values()
-                if (y.when, y.elements, y.partial) == (when, elements, None)
-                and y.shape == value.shape
-            )
-            self.outputs[when, value] = next(
-                same, Output(value, when, value.shape, dtype, elements)
-            )
-        return bool(elements)
+        if not (elements := found or self._elements(value)):
+            return False
+        dtype = accumulator(value.dtype) if when == When.TOTAL else value.dtype
+        whole = (y for y in self.outputs.values() if y.when == when and not y.partial)
+        same = next((y for y in whole if (y.shape, y.elements) == (value.shape, elements)), None)
+        self.outputs[when, value] = same or Output(value, when, value.shape, dtype, elements)
+        return True
 
     def _write_partial(self, value: Value) -> bool:
         """Reduces within the warps, along a lane that is too long for one."""
-        if value.op not in operations.REDUCTIONS or not (
-            elements := self._elements(x := value.operands[0])
-        ):
+        if value.op not in operations.REDUCTIONS or value.dtype.kind == "c":
             return False
-        op, dtype = operations.REDUCTIONS[value.op], accumulator(x.dtype)
+        (x,), op = value.operands, operations.REDUCTIONS[value.op]
+        elements, dtype, nodes = self._elements(x), accumulator(x.dtype), self._scalars
         for axis, lane in itertools.product(value.params["axes"], self.lanes):
-            distance, count = self._scalars.neighbours(lane)
-            if (
-                count > 1
-                and x.dtype.kind != "c"
-                and x.shape[axis] == lane.size
-                and lane in elements[0][0][axis].lanes
-            ):
+            distance, count = nodes.neighbours(lane)
+            is_along = elements and elements[0][0][axis] == indices.along(lane)
+            if elements and is_along and count > 1 and x.shape[axis] == lane.size:
                 shape = with_size(x.shape, axis, lane.size // count)
-                wide = [(index, self._scalars.convert(node, dtype)) for index, node in elements]
-                combined = [
-                    (i, self._scalars.across(op, node, distance, count)) for i, node in wide
-                ]
+                wide = ((index, nodes.convert(node, dtype)) for index, node in elements)
+                combined = [(i, nodes.across(op, node, distance, count)) for i, node in wide]
                 output = Output(value, When.EACH_STEP, shape, dtype, combined, (lane, count))
                 self.outputs[When.EACH_STEP, value] = output
                 return True
@@ -221,12 +209,8 @@ class Plan:
                 continue
             (*most, last), axis = gates.operands, gates.params["dimension"]
             is_free = axis not in (*contracted[side], *batch[side]) and gates not in stacked
-            if (
-                is_free
-                and len(most) > 1
-                and most == other.operands[:-1]
-                and last is not other.operands[-1]
-            ):
+            differs_last = most == other.operands[:-1] and last is not other.operands[-1]
+            if is_free and differs_last and len(most) > 1:
                 f = functools.partial(_with_last_gate, dot.maker, side, axis)
                 return self.graph.call(f, dot.operands[1 - side], other, last)[0]
         return None

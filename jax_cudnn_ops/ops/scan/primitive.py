@@ -117,9 +117,9 @@ def _differentiate(operands: Any, tangents: Any, context: Context, loop: Loop) -
 
 
 def _has_no_kernels(context: Context, passes: derivative.Passes) -> str | None:
-    loops = (
-        [passes.forward, passes.backward(*passes.reach(passes.moves))] if any(passes.moves) else []
-    )
+    if not any(passes.moves):
+        return None
+    loops = passes.forward, passes.backward(*passes.reach(passes.moves))
     return next(filter(None, (native.refusal(context, loop) for loop in loops)), None)
 
 

@@ -264,12 +264,9 @@ class Scalars:
             operands = [factor(side, [indices.along(unit) + n]) for n in starts]
             return operands, lambda *xs: self.node("product", value.dtype, *xs, detail=weights)
         if not 0 < math.prod(sizes) <= SHORT_PRODUCT:
-            what = (
-                "whose width is no multiple of the carry's"
-                if is_fixed
-                else "that is not by a fixed real matrix"
-            )
-            raise Unsuited(f"the body has a dot_general {what}")
+            if is_fixed:
+                raise Unsuited("the body has a dot_general whose sizes do not suit the carry's")
+            raise Unsuited("the body has a dot_general that is not by a fixed real matrix")
 
         def combine(*factors: Node) -> Node:
             wide = accumulator(value.dtype)
