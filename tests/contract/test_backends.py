@@ -38,6 +38,11 @@ NEXT = [
     ("max_pool", "float32", "xla"),
     ("group_norm", "float32", "xla"),
 ]
+# A scan's two kernels have one name, and differ in their direction.
+PASSES = {
+    "forward": r'"entry":"\w+_forward"|kIsReversed = false',
+    "backward": r'"entry":"\w+_backward"|kIsReversed = true',
+}
 each_kernel = pytest.mark.parametrize(("name", "dtype", "successor"), NEXT)
 
 
@@ -61,6 +66,10 @@ def training_step(row, dtype):
     return partial(value_and_pullback, row.call), inputs, normal(row.value(*inputs).shape, dtype)
 
 
+def is_backward(launch):
+    return launch["name"].endswith("_backward") or "kIsReversed = true" in launch["source"]
+
+
 def lowered_on(f, *args):
     return {target.split("_")[0] for target in targets(lower_for_cuda(f, *args))} or {"xla"}
 
@@ -72,7 +81,7 @@ def test_a_refused_pass_takes_both_to_the_next_backend(
 ):
     row = BY_NAME[name]
     step, inputs, cotangent = training_step(row, dtype)
-    refuse(rf'"entry":"\w+_{refused}"')
+    refuse(PASSES[refused])
     (entry,) = jco.explain(step, inputs, cotangent)
     assert lowered_on(step, inputs, cotangent) == {entry.implementation} == {successor}
     assert "no room" in entry.reason
@@ -86,7 +95,7 @@ def test_a_refused_pass_takes_both_to_the_next_backend(
 def test_inference_needs_only_the_forward_pass(name, dtype, successor, refuse):
     row = BY_NAME[name]
     for refused, taken in [("backward", "native"), ("forward", successor)]:
-        refuse(rf'"entry":"\w+_{refused}"')
+        refuse(PASSES[refused])
         (entry,) = jco.explain(row.call, *row.inputs(dtype))
         assert lowered_on(row.call, *row.inputs(dtype)) == {entry.implementation} == {taken}
 
@@ -97,9 +106,9 @@ def test_a_forward_pass_that_is_refused_late_leaves_residuals(name, refuse, emul
     row = BY_NAME[name]
     step, inputs, cotangent = training_step(row, "float32")
     traced = jax.jit(step).trace(inputs, cotangent)
-    refuse(r'"entry":"\w+_forward"')
+    refuse(PASSES["forward"])
     (launch,) = launches(traced.lower(lowering_platforms=("cuda",)).as_text())
-    assert launch["name"].endswith("_backward")
+    assert is_backward(launch)
     found = traced.lower().compile()(inputs, cotangent)[1]
     assert_close(found, row.gradients(inputs, cotangent), row.slack * TOLERANCES["float32"])
 
@@ -122,7 +131,7 @@ def test_a_norm_that_cudnn_refuses_is_composed_only_on_request(refuse):
 
 
 def test_a_required_backend_never_falls_back(refuse):
-    refuse(r'"entry":"\w+_backward"')
+    refuse(PASSES["backward"])
     step, *arguments = training_step(BY_NAME["gru"], "float32")
     with jco.options(implementation="native"):
         for f in (lower_for_cuda, jco.explain):
@@ -217,8 +226,7 @@ def test_a_gradient_exports_for_two_platforms(name, dtype, successor):
     export = jax.export.export(
         jax.jit(step), platforms=["cpu", "cuda"], disabled_checks=jco.EXPORT_CHECKS
     )
-    names = [launch["name"] for launch in launches(export(*arguments).mlir_module())]
-    assert names[-1].endswith("_backward")
+    assert is_backward(launches(export(*arguments).mlir_module())[-1])
 
 
 @pytest.mark.cpu

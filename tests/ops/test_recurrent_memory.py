@@ -33,7 +33,9 @@ def slow_layer(cell, size, dtype):
 @memories
 @defaults
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("size", [4, pytest.param(1024, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "size", [4, *(pytest.param(n, marks=pytest.mark.gpu) for n in (1024, 2048))]
+)
 def test_small_changes_add_up(cell, implementation, dtype, size):
     (weights, expected), run = slow_layer(cell, size, dtype), getattr(jco, cell)
     x = np.zeros((1, STEPS, 4), dtype)
@@ -50,7 +52,7 @@ def test_small_changes_add_up(cell, implementation, dtype, size):
 
 @memories
 def test_auto_never_rounds_the_memory(cell):
-    weights = jax.eval_shape(partial(jco.init_rnn, jax.random.key(0), cell, 8, 1024, dtype="e"))
+    weights = jax.eval_shape(partial(jco.init_rnn, jax.random.key(0), cell, 8, 2048, dtype="e"))
     (entry,) = jco.explain(getattr(jco, cell), np.zeros((2, 3, 8), "e"), weights)
     assert (entry.implementation, "at every step" in entry.reason) == ("xla", True)
 
