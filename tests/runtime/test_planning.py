@@ -80,7 +80,7 @@ def test_tilings_are_offered_only_where_timing_is_allowed_and_pays(native):
     def grids(steps):
         return [[k["blocks"], *k.get("tilings", [])] for k in launches(training_step(*gru(steps)))]
 
-    assert grids(128) == [[16, 8, 4]] * 2
+    assert grids(128) == [[16, 8, 4, 2]] * 2
     assert grids(4) == [[16]] * 2
     with jco.options(deterministic=True):
         assert grids(128) == [[16]] * 2

@@ -13,6 +13,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jax_cudnn_ops.core import primitive
+from jax_cudnn_ops.ops.scan.graph import Equation
 from jax_cudnn_ops.runtime import custom_call, library
 from support import emulated_layers, emulated_sequences, simulator
 
@@ -26,6 +27,15 @@ def install():
     for op in primitive.OPS:
         mlir.register_lowering(op.lowered, functools.partial(_lower_op, op), "cpu")
     mlir.register_lowering(custom_call.custom_call_p, _lower_call, platform="cpu")
+    if jax.__version_info__ < (0, 11):
+        Equation.bind_plainly = functools.partialmethod(_widen_product, Equation.bind_plainly)
+
+
+def _widen_product(equation, bind, *operands, **changes):
+    """That XLA has no product of bfloat16 into float32 on a CPU."""
+    if dtype := changes.get("preferred_element_type"):
+        operands = [x.astype(dtype) for x in operands]
+    return bind(equation, *operands, **changes)
 
 
 def _lower_op(op, *args, **params):
