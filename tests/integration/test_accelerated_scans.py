@@ -109,7 +109,9 @@ def test_vmap_over_a_sharded_batch_from_a_shared_state():
     with jco.options(implementation="xla"):
         expected = jax.vmap(one)(x)
     with jax.set_mesh(jax.make_mesh((2,), ("data",))):
-        assert_close(jax.jit(jax.vmap(one))(jax.device_put(x, jax.P("data"))), expected)
+        x = jax.device_put(x, jax.P("data"))
+        assert kernels(jax.vmap(one), x) == ["scan_elementwise"]
+        assert_close(jax.jit(jax.vmap(one))(x), expected)
 
 
 @pytest.mark.cpu
@@ -119,7 +121,9 @@ def test_devices_do_not_divide_what_a_warp_sums():
     with jco.options(implementation="xla"):
         expected = step(*inputs)
     with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))):
-        assert_close(step(*jax.device_put(inputs, [jax.P(), jax.P("data")])), expected, 4e-5)
+        placed = jax.device_put(inputs, [jax.P(), jax.P("data")])
+        assert kernels(step, *placed) == ["scan_elementwise"] * 2
+        assert_close(step(*placed), expected, 4e-5)
 
 
 @pytest.mark.every_case

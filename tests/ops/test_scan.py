@@ -1,5 +1,6 @@
 """`scan` against `lax.scan`. tests/contract has it under each transformation."""
 
+import re
 from functools import partial
 
 import jax
@@ -24,11 +25,7 @@ def both(name, *sizes, **named):
 
 def exchanges(f, inputs):
     found = launches(lower_for_cuda(partial(with_gradients, f), *inputs))
-    names = ("Scatter", "GridGather", "Gather")
-    return [
-        next(n for n in names if f"\\n{n}<" in repr(each["source"]).replace("\\\\", "\\"))
-        for each in found
-    ]
+    return [name for each in found for name in re.findall(r"(\w+)<.*> stage\d+;", each["source"])]
 
 
 @pytest.mark.parametrize("name", BODIES)
