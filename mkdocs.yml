@@ -49,6 +49,7 @@ nav:
       - softmax.md
       - sampling.md
       - sequences.md
+      - speech.md
       - scans.md
       - attention.md
   - Running the ops:

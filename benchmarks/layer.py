@@ -12,6 +12,7 @@ from benchmarks.measure import Case, Function, normal, scaled, step, torch, tota
 functional = torch and torch.nn.functional
 TOLERANCES = {"float64": 1e-6, "float32": 2e-2, "bfloat16": 6e-2}  # A relu may flip on rounding.
 HALF, SINGLE, BOTH = ["bfloat16"], ["float32"], ["float32", "bfloat16"]
+EITHER, NATIVE = ["native", "cudnn"], ["native"]
 Shape = tuple[int, ...]
 
 
@@ -31,7 +32,7 @@ class Layer:
     peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # Beside `xla`.
     reads: int | None = None  # For a floor: how many of the two passes must read the inputs.
     is_accelerated: bool = False  # Whether `accelerate(xla)` runs too.
-    has_kernel: bool = False  # Whether `"native"` runs too.
+    backends: Sequence[str] = ("cudnn",)  # Those that run beside `"auto"`.
 
     def case(self, dtype: str, scale: float) -> Case:
         shapes = [(scaled(shape[0], scale), *shape[1:]) for shape in self.data]
@@ -60,7 +61,7 @@ class Layer:
             self.torch and self.in_torch,
             TOLERANCES[dtype],
             read,
-            implementations=["auto", *["native"] * self.has_kernel, "cudnn"],
+            implementations=["auto", *self.backends],
         )
 
     def duel(self, dtype: str, scale: float) -> Case:

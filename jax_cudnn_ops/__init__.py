@@ -11,7 +11,13 @@ from jax_cudnn_ops.ops.attention.projections import AttentionWeights, multi_head
 from jax_cudnn_ops.ops.band import band_bias, band_concat, band_mean, band_select, item_mean
 from jax_cudnn_ops.ops.convolution.api import conv, conv_transpose
 from jax_cudnn_ops.ops.convolution.im2col import im2col
-from jax_cudnn_ops.ops.ctc.api import ctc_loss, lengths_to_paddings
+from jax_cudnn_ops.ops.ctc.api import (
+    ctc_align,
+    ctc_greedy_decode,
+    ctc_loss,
+    lengths_to_paddings,
+    transducer_loss,
+)
 from jax_cudnn_ops.ops.dropout import dropout
 from jax_cudnn_ops.ops.layout.api import depth_to_space, space_to_depth, transform
 from jax_cudnn_ops.ops.local_norm import divisive_norm, local_response_norm
@@ -31,10 +37,11 @@ from jax_cudnn_ops.ops.pointwise.api import (
     square,
     weighted_sum,
 )
-from jax_cudnn_ops.ops.pooling.api import avg_pool, max_pool
+from jax_cudnn_ops.ops.pooling.api import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from jax_cudnn_ops.ops.recurrent.api import gru, lstm, rnn
 from jax_cudnn_ops.ops.recurrent.weights import LSTMState, RNNWeights, init_rnn
 from jax_cudnn_ops.ops.reduction.api import arg_reduce, reduce
+from jax_cudnn_ops.ops.resize.api import resize
 from jax_cudnn_ops.ops.sampling.api import affine_grid, grid_sample
 from jax_cudnn_ops.ops.scan.api import linear_recurrence, scan
 from jax_cudnn_ops.ops.softmax import log_softmax, softmax
@@ -50,6 +57,8 @@ __all__ = [
     "UnsupportedError",
     "accelerate",
     "activation",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
     "affine_grid",
     "arg_reduce",
     "avg_pool",
@@ -62,6 +71,8 @@ __all__ = [
     "binary",
     "conv",
     "conv_transpose",
+    "ctc_align",
+    "ctc_greedy_decode",
     "ctc_loss",
     "custom_activation",
     "depth_to_space",
@@ -87,12 +98,14 @@ __all__ = [
     "multi_head_attention",
     "options",
     "reduce",
+    "resize",
     "rms_norm",
     "rnn",
     "scan",
     "softmax",
     "space_to_depth",
     "square",
+    "transducer_loss",
     "transform",
     "weighted_sum",
 ]

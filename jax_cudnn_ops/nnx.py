@@ -51,13 +51,14 @@ class Conv(nnx.Conv):
         activation: str | None = None,
     ) -> Array:
         """`activation(conv(inputs) + residual)`, for `inputs (*batch, *spatial, in_features)`."""
+        names = (*SAME, "VALID", *["CAUSAL"] * (len(self.kernel_size) == 1))
         is_plain = (
             self.conv_general_dilated is lax.conv_general_dilated
             and not patches.of_products()
             and self.preferred_element_type is None
             and out_sharding is None
             and np.all(np.equal(self.input_dilation or 1, 1))
-            and (not isinstance(self.padding, str) or self.padding in (*SAME, "VALID"))
+            and (not isinstance(self.padding, str) or self.padding in names)
             and 1 <= len(self.kernel_size) <= 3
             and (self.mask is None or self.mask.shape == self.kernel.shape)
         )
@@ -118,7 +119,9 @@ class BatchNorm(nnx.BatchNorm):
         is_plain = (
             is_frozen is not None
             and isinstance(self.axis, int)
-            and (is_frozen or (mask is None and self.axis_index_groups is None))
+            and (is_frozen or self.axis_index_groups is None)
+            # Flax gives the devices' masked means equal weights, whatever their counts.
+            and (is_frozen or mask is None or self.axis_name is None)
         )
         if not (is_plain and _are_floats(*promoted)):
             y = super().__call__(x, use_running_average, mask=mask)
@@ -129,7 +132,9 @@ class BatchNorm(nnx.BatchNorm):
         )
         if is_frozen:
             return jco.batch_norm_inference(x, mean, var, scale, bias, **options).astype(dtype)
-        y, mean, var = jco.batch_norm(x, scale, bias, axis_name=self.axis_name, **options)
+        y, mean, var = jco.batch_norm(
+            x, scale, bias, axis_name=self.axis_name, mask=mask, **options
+        )
         for running, found in [(self.mean, mean), (self.var, var)]:
             average = self.momentum * running[...] + (1 - self.momentum) * found
             running[...] = lax.stop_gradient(average)

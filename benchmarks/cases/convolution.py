@@ -50,7 +50,7 @@ def conv(
         y = f(x, w.movedim((-1, -2), (0, 1)), bias, stride, padding, dilation, groups)
         return y.relu_() if relu else y
 
-    options["is_accelerated"] = groups > 1 or dilation > 1
+    options["is_accelerated"] = dilation > 1
     return Layer(name, [x], [kernel, kernel[-1:]][: 1 + relu], ours, xla, in_torch, **options)
 
 
@@ -80,12 +80,6 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield conv_transpose("3d", (1, 64, 64, 32, 64), (3, 3, 3, 64, 1), 2, "last"), HALF
     yield conv_transpose("1d", (16, 2048, 256), (16, 256, 128), 8, "first"), HALF
     yield conv_transpose("2d", (32, 32, 32, 256), (4, 4, 256, 128), 2, "first"), HALF
-    yield conv("conv/depthwise-1d", (32, 1024, 512), (5, 1, 512), torch_layout="first"), HALF
-    yield conv("conv/depthwise-2d", (128, 56, 56, 96), (3, 3, 1, 96)), HALF
-    yield conv("conv/depthwise-7x7", (64, 28, 28, 192), (7, 7, 1, 192)), HALF
-    yield conv("conv/depthwise-strided", (128, 56, 56, 144), (3, 3, 1, 144), stride=2), HALF
-    yield conv("conv/depthwise-dilated", (32, 56, 56, 144), (3, 3, 1, 144), dilation=2), HALF
-    yield conv("conv/depthwise-3d", (4, 16, 56, 56, 64), (3, 3, 3, 1, 64)), HALF
     yield conv("conv/dilated-1d", (16, 8192, 128), (3, 128, 128), dilation=3), HALF
     yield conv("conv/dilated-2d", (16, 64, 64, 256), (3, 3, 256, 256), dilation=2), HALF
     yield conv("conv/3d", (2, 32, 64, 64, 64), (3, 3, 3, 64, 64), torch_layout="first"), HALF
@@ -96,7 +90,6 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield conv("conv_forward/3x3", maps, (3, 3, 64, 64), **forward), HALF
     yield conv("conv_forward/1x1", maps, (1, 1, 64, 256), **forward), HALF
     yield conv("conv_forward/stem", (64, 224, 224, 3), (7, 7, 3, 64), stride=2, **forward), HALF
-    yield conv("conv_forward/depthwise", (128, 56, 56, 96), (7, 7, 1, 96), **forward), HALF
     patches = partial(lax.conv_general_dilated_patches, dimension_numbers=numbers(2))
     im2col = partial(jco.im2col, window_shape=(3, 3)), lambda x: patches(x, (3, 3), (1, 1), "VALID")
     yield Layer("im2col/3x3", [(16, 56, 56, 64)], [], *im2col), HALF

@@ -14,7 +14,7 @@ import optax
 from flax import linen
 
 import jax_cudnn_ops as jco
-from benchmarks.cases import convolution, local_norm, norm, recurrent, sampling
+from benchmarks.cases import convolution, local_norm, norm, recurrent, resize, sampling
 from benchmarks.layer import Layer, Shape
 from benchmarks.measure import Function
 
@@ -192,6 +192,13 @@ def warp(dice: Dice) -> Layer:
     return dataclasses.replace(sampling.grid_sample("", x), name=label("grid_sample", x))
 
 
+def resized(dice: Dice) -> Layer:
+    factor, method = dice.pick(0.25, 0.5, 1.5, 2, 4), dice.pick("nearest", "linear", "cubic")
+    x = dice.images(bands=(3, *BANDS[:-3]), most=26 if factor < 1 else 22)
+    layer = resize.resize("", x, factor, method)
+    return dataclasses.replace(layer, name=label("resize", method, x, factor))
+
+
 def attention(dice: Dice) -> Layer:
     item = dice.pick(16, 49, 128, 197, 512, 1024), dice.pick(3, 8, 12), dice.pick(32, 40, 64, 128)
     x, kind = dice.batch(*item, most=24), dice.pick("full", "full", "causal", "mask")
@@ -231,5 +238,6 @@ def ctc(dice: Dice) -> Layer:
 DRAWS: Sequence[Callable[[Dice], Layer]] = (
     *(band_bias, reduction, pointwise, layout),
     *(dense_conv, dilated_conv, grouped_conv, depthwise_conv, first_conv, conv_transpose),
-    *(pool, batch_norm, row_norm, group_norm, other_layer, warp, attention, recurrent_layer, ctc),
+    *(pool, batch_norm, row_norm, group_norm, other_layer, warp, resized),
+    *(attention, recurrent_layer, ctc),
 )

@@ -5,18 +5,19 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import linen
 from jax import lax
 
 import jax_cudnn_ops as jco
-from benchmarks.layer import BOTH, HALF, SINGLE, Layer, Shape, cases, functional
+from benchmarks.layer import BOTH, EITHER, HALF, SINGLE, Layer, Shape, cases, functional
 from benchmarks.measure import Case, Function
 
 
 def flax(module: Function, **options: Any) -> Function:
-    def apply(x, *parameters):
+    def apply(x, *parameters, **keywords):
         variables = {"params": dict(zip(("scale", "bias"), parameters, strict=False))}
-        return module(dtype=x.dtype, **options).apply(variables, x, mutable=True)[0]
+        return module(dtype=x.dtype, **options).apply(variables, x, mutable=True, **keywords)[0]
 
     return apply
 
@@ -45,7 +46,25 @@ def batch_norm(name: str, shape: Shape, *, relu: bool = False, residual: bool = 
         around(lambda x, *p: functional.batch_norm(x, None, None, *p, True), lambda y: y.relu_()),
         None if axis == 1 else "last",
         peers={"stable": around(flax(module, use_fast_variance=False), jax.nn.relu)},
-        has_kernel=True,
+        backends=EITHER,
+    )
+
+
+def masked_batch_norm(shape: Shape) -> Layer:
+    """With a relu, on sequences of which up to half is padding."""
+
+    def mask(x):
+        lengths = jnp.linspace(x.shape[1], x.shape[1] // 2, len(x))
+        return jnp.arange(x.shape[1])[:, None] < lengths[:, None, None]
+
+    plain = flax(partial(linen.BatchNorm, use_running_average=False))
+    return Layer(
+        "batch_norm/mask-relu",
+        [shape],
+        [shape[-1:]] * 2,
+        lambda x, *parameters: jco.batch_norm(x, *parameters, activation="relu", mask=mask(x))[0],
+        lambda x, *parameters: jax.nn.relu(plain(x, *parameters, mask=mask(x))),
+        backends=EITHER,
     )
 
 
@@ -75,7 +94,7 @@ def group_norm(name: str, activation: str | None, shape: Shape = (16, 128, 128, 
         in_torch,
         "first",
         reads=2,
-        has_kernel=True,
+        backends=EITHER,
     )
 
 
@@ -84,6 +103,7 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield batch_norm("last", bands), BOTH
     yield batch_norm("relu", bands, relu=True), HALF
     yield batch_norm("residual-relu", bands, relu=True, residual=True), BOTH
+    yield masked_batch_norm((64, 1500, 512)), HALF
     yield batch_norm("30-channels", (512, 56, 56, 30)), HALF
     yield batch_norm("first", (64, 256, 56, 56)), HALF
     yield (
@@ -104,11 +124,13 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     images, affine = [(16, 128, 128, 256)], [(256,)] * 2
     instance_norm = jco.instance_norm, flax(linen.InstanceNorm)
     yield (
-        Layer("instance_norm/last", images, affine, *instance_norm, reads=2, has_kernel=True),
+        Layer("instance_norm/last", images, affine, *instance_norm, reads=2, backends=EITHER),
         HALF,
     )
     yield group_norm("last", None), HALF
     yield group_norm("silu", "silu"), HALF
+    yield group_norm("silu-one-image", "silu", (1, 512, 512, 128)), HALF
+    yield group_norm("silu-volumes", "silu", (2, 96, 96, 96, 32)), HALF
 
 
 def all_cases(scale: float) -> Iterator[Case]:

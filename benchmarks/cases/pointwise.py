@@ -42,6 +42,8 @@ def elementwise_ops(batch: int) -> Iterator[Op]:
         ("tanh", jnp.tanh, lambda x: x.tanh()),
         ("silu", jax.nn.silu, lambda x: functional.silu(x)),
         ("gelu", jax.nn.gelu, lambda x: functional.gelu(x, approximate="tanh")),
+        ("hard_swish", jax.nn.hard_swish, lambda x: functional.hardswish(x)),
+        ("mish", jax.nn.mish, lambda x: functional.mish(x)),
         ("softplus", jax.nn.softplus, lambda x: functional.softplus(x)),
         ("sqrt", jnp.sqrt, lambda x: x.sqrt()),
     ]:

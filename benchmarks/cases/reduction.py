@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 
 import jax_cudnn_ops as jco
@@ -16,6 +17,7 @@ def reductions(batch: int) -> Iterator[Op]:
         ("reduce_sum_all", "sum", None, jnp.sum, lambda x: x.sum()),
         ("reduce_sum_bands", "sum", 3, jnp.sum, lambda x: x.sum(3)),
         ("reduce_max", "max", (1, 2), jnp.max, lambda x: x.amax((1, 2))),
+        ("reduce_logsumexp", "logsumexp", 3, jax.nn.logsumexp, lambda x: x.logsumexp(3)),
         ("reduce_norm2", "norm2", (1, 2), jnp.linalg.vector_norm, lambda x: x.norm(dim=(1, 2))),
     ]:
         ours = partial(jco.reduce, op=op, axis=axis)

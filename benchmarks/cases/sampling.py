@@ -6,10 +6,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.scipy.ndimage import map_coordinates
 
 import jax_cudnn_ops as jco
 from benchmarks.layer import SINGLE, Layer, Shape, cases, functional
-from benchmarks.measure import Case
+from benchmarks.measure import Case, normal
 
 
 def bilinear(image: jax.Array, grid: jax.Array) -> jax.Array:
@@ -48,6 +50,33 @@ def grid_sample(name: str, shape: Shape) -> Layer:
     )
 
 
+def warp_volume(name: str, shape: Shape) -> Layer:
+    """By a random flow of about half a voxel, as in registration."""
+    size = shape[1:4]
+    halves = (np.array(size[::-1], np.float32) - 1) / 2
+
+    def prepare(x):
+        identity = jnp.tile(jnp.eye(3, 4), (len(x), 1, 1))
+        grid = jco.affine_grid(identity, size, True, implementation="xla")
+        return x, grid + normal(1, grid.shape) / 2 / halves
+
+    def plain(volume, grid):
+        places = jnp.unstack((grid + 1) * halves, axis=-1)[::-1]
+        return jax.vmap(lambda band: map_coordinates(band, places, 1), -1, -1)(volume)
+
+    return Layer(
+        f"grid_sample/{name}",
+        [shape],
+        [],
+        partial(jco.grid_sample, align_corners=True),
+        jax.vmap(plain),
+        lambda x, grid: functional.grid_sample(x, grid, align_corners=True),
+        prepare=prepare,
+        reads=2,
+        backends=(),
+    )
+
+
 def affine_grid(batch: int, side: int) -> Layer:
     def points(theta):
         ys, xs = jnp.meshgrid(*[jnp.linspace(-1, 1, side)] * 2, indexing="ij")
@@ -63,6 +92,8 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield grid_sample("8-channels", (32, 256, 256, 8)), SINGLE
     yield grid_sample("64-channels", (32, 128, 128, 64)), SINGLE
     yield grid_sample("64-first", (32, 64, 128, 128)), SINGLE
+    yield warp_volume("volume-1-channel", (1, 160, 192, 224, 1)), SINGLE
+    yield warp_volume("volume-16-channels", (2, 80, 96, 112, 16)), SINGLE
     yield affine_grid(256, 256), SINGLE
 
 

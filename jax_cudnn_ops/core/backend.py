@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array
+from jax.extend import source_info_util
 
-from jax_cudnn_ops.core import settings
+from jax_cudnn_ops.core import settings, sources
 from jax_cudnn_ops.core.dtypes import FLOATS
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.explanation import Record, active_log
@@ -38,7 +39,7 @@ class Need(enum.Flag):
     STORED_OPERAND = enum.auto()
 
 
-_WHY_NEEDED = {
+WHY_NEEDED = {
     Need.EAGER_CALL: "in a traced program, XLA can fuse it with its neighbours",
     Need.GRADIENT: "XLA is as fast where there is no gradient",
     Need.STORED_OPERAND: "XLA can fuse it with the op that makes its operand",
@@ -119,7 +120,7 @@ def walk(
             if isinstance(backend.slower, str) and not context.is_required:
                 raise UnsupportedError(backend.slower)
             if context.needs and backend.name != "xla":
-                raise UnsupportedError(_WHY_NEEDED[next(iter(context.needs))])
+                raise UnsupportedError(WHY_NEEDED[next(iter(context.needs))])
             outcome = attempt(backend)
         except UnsupportedError as refusal:
             limit, outcome = refusal.limit, None
@@ -164,7 +165,8 @@ def choose(
     is_auto, record = options.implementation == "auto", None
     if (log := active_log.value) is not None:
         request = "set by options()" if implementation is None else "requested"
-        record = Record(op, tuple(x.shape for x in operands), None if is_auto else request)
+        shapes, source = tuple(x.shape for x in operands), sources.line(source_info_util.current())
+        record = Record(op, shapes, None if is_auto else request, source)
         log.records.append(record)
     allowed = (*names, "xla") if is_auto else (options.implementation,)
     context = Context(op, options, allowed, record=record)
@@ -189,7 +191,7 @@ def choose(
     left = tuple(dict.fromkeys(backend.name for backend in suitable))
     needs = suitable[0].needs if is_auto else Need.NOTHING
     if record:
-        record.awaits_gradient = Need.GRADIENT in needs
+        record.needs = needs
     return dataclasses.replace(context, backends=left, needs=needs)
 
 

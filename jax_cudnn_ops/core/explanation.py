@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ class Decision:
     shapes: tuple[tuple[int, ...], ...]
     implementation: str
     reason: str
+    source: str
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,14 +40,16 @@ class Record:
 
     op: str
     shapes: tuple[tuple[int, ...], ...]
-    request: str | None  # How the user named a backend, if they did.
+    request: str | None  # How the user named a backend, or why `accelerate` left it alone.
+    source: str
     passed_over: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # With reasons.
     taken: set[str] = dataclasses.field(default_factory=set)  # By the call's primitives.
-    awaits_gradient: bool = False  # Whether a kernel may yet take it, once it is differentiated.
+    needs: Any = ()  # What its best backend asks of the program around it.
 
     def decision(self) -> Decision:
         if not self.taken:
-            return Decision(self.op, self.shapes, "xla", "the program needs no kernel for it")
+            reason = "the program needs no kernel for it"
+            return Decision(self.op, self.shapes, "xla", reason, self.source)
         taken = sorted(self.taken, key=_ORDER.index)
         best, worst = taken[0], taken[-1]
         reasons = [why for name, why in self.passed_over if name in _ORDER[: _ORDER.index(worst)]]
@@ -54,7 +58,7 @@ class Record:
         if best != worst:
             reasons.append(f"a part of it runs on {worst}")
         reason = "; ".join(dict.fromkeys(reasons)) or "the arrays are empty"
-        return Decision(self.op, self.shapes, best, reason)
+        return Decision(self.op, self.shapes, best, reason, self.source)
 
 
 class Explanation(tuple[Decision, ...]):
@@ -63,8 +67,10 @@ class Explanation(tuple[Decision, ...]):
     def __repr__(self) -> str:
         if not self:
             return "no jax_cudnn_ops calls"
-        rows = [("op", "shapes", "on a GPU", "reason")]
-        rows += [(d.op, " ".join(map(str, d.shapes)), d.implementation, d.reason) for d in self]
+        rows = [("op", "shapes", "on a GPU", "source", "reason")]
+        for d in self:
+            shapes = " ".join(map(str, d.shapes))
+            rows.append((d.op, shapes, d.implementation, os.path.basename(d.source), d.reason))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -340,7 +340,7 @@ def linear_op(name: str, reference: Rule, backends: Sequence[Backend]) -> Rule:
             return f(x)
         return jax.linear_transpose(f, jnp.zeros_like(x, shape=(x.shape[0], *transposed_to)))(x)[0]
 
-    op = Op(name, either, backends)
+    op = Op(name, either, backends, witness=lambda x: x)
     op.def_batch_by_folding()
 
     @op.def_linear

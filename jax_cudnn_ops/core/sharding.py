@@ -103,9 +103,9 @@ def keep_sharded(f: Callable[..., Any], x: Array, *rest: Any, replicated: int = 
     return _with_auto_axes(f, (x, *rest), specs)
 
 
-def keep_type(f: Callable[..., Array], operands: Any, aval: Any) -> Array:
-    """As `keep_batch_sharded`, for a result sharded as the type `aval`."""
-    return _with_auto_axes(f, operands, lambda: aval.sharding.spec)
+def keep_types(f: Callable[..., list[Array]], operands: Any, avals: Sequence[Any]) -> list[Array]:
+    """As `keep_batch_sharded`, for results sharded as the types `avals`."""
+    return _with_auto_axes(f, operands, lambda: [aval.sharding.spec for aval in avals])
 
 
 def _with_auto_axes(f: Callable[..., Any], operands: Any, specs: Callable[[], Any]) -> Any:

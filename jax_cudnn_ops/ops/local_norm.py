@@ -58,15 +58,16 @@ def local_response_norm(
     context = choose(op, implementation, RESPONSE_BACKENDS, [x], energy)
 
     def normalise(x: Array, traced: dict[str, Any]) -> Array:
-        shape = math.prod(x.shape[:band]), x.shape[band], math.prod(x.shape[band + 1 :])
-        wide = x.astype(accumulator(x.dtype)).reshape(shape)
-        y = _response(wide, energy=dataclasses.replace(energy, **traced))
+        wide = x.astype(accumulator(x.dtype))
+        y = _response(wide, energy=dataclasses.replace(energy, **traced), axis=band)
         if context.backend != "xla":
             terms = wide * wide * (energy.alpha / energy.size)
-            is_tame = jnp.all(terms <= _WIDEST_RANGE * energy.k, axis=1, keepdims=True)
-            tame = _response_norm(jnp.where(is_tame, wide, 0), context=context, energy=energy)
+            is_tame = jnp.all(terms <= _WIDEST_RANGE * energy.k, axis=band, keepdims=True)
+            shape = math.prod(x.shape[:band]), x.shape[band], math.prod(x.shape[band + 1 :])
+            rows = jnp.where(is_tame, wide, 0).reshape(shape)
+            tame = _response_norm(rows, context=context, energy=energy).reshape(x.shape)
             y = jnp.where(is_tame, tame, y)
-        return y.reshape(x.shape).astype(x.dtype)
+        return y.astype(x.dtype)
 
     return sharding.keep_sharded(normalise, x, energy.traced)
 
@@ -165,11 +166,11 @@ class _Energy:
         return None
 
 
-def _response(x: Array, *, energy: _Energy) -> Array:
-    """Over the middle of three axes."""
-    high, low = energy.reach(x.shape[1])
-    window, padding = (1, low + 1 + high, 1), [(0, 0), (low, high), (0, 0)]
-    return energy.divide(x, lax.reduce_window(x * x, 0.0, lax.add, window, (1, 1, 1), padding), 1)
+def _response(x: Array, *, energy: _Energy, axis: int = 1) -> Array:
+    padding = [energy.reach(x.shape[i])[::-1] if i == axis else (0, 0) for i in range(x.ndim)]
+    window = [low + 1 + high for low, high in padding]
+    sums = lax.reduce_window(x * x, 0.0, lax.add, window, (1,) * x.ndim, padding)
+    return energy.divide(x, sums, 1)
 
 
 def _response_forward(context: Context, x: Array, *, training: bool, energy: _Energy) -> Any:

@@ -50,12 +50,86 @@ unsigned NarrowPair(BFloat16, float low, float high) {
 #endif
 }
 
+// Unlike `fmax`, it keeps a NaN.
+template <typename T>
+T Larger(T a, T b) {
+  if constexpr (__CUDA_ARCH__ >= 800 && sizeof(T) == 4) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  } else {
+    return a > b || a != a ? a : b;
+  }
+}
+
+// `Larger`, and `a > b` as a mask, for each half of two pairs.
+#define DEFINE_PAIR_ORDER(T, type, first_to_compare)                 \
+  inline unsigned LargerPair(T, unsigned a, unsigned b) {            \
+    if constexpr (__CUDA_ARCH__ >= 800) {                            \
+      asm("max.NaN." type " %0, %0, %1;" : "+r"(a) : "r"(b));        \
+      return a;                                                      \
+    }                                                                \
+    return NarrowPair(T(), Larger(HalfOf<T>(a, 0), HalfOf<T>(b, 0)), \
+                      Larger(HalfOf<T>(a, 1), HalfOf<T>(b, 1)));     \
+  }                                                                  \
+  inline unsigned GreaterPair(T, unsigned a, unsigned b) {           \
+    if constexpr (__CUDA_ARCH__ >= first_to_compare) {               \
+      asm("set.gt.u32." type " %0, %0, %1;" : "+r"(a) : "r"(b));     \
+      return a;                                                      \
+    }                                                                \
+    return (HalfOf<T>(a, 0) > HalfOf<T>(b, 0) ? 0xffff : 0) |        \
+           (HalfOf<T>(a, 1) > HalfOf<T>(b, 1) ? 0xffff0000 : 0);     \
+  }
+template <typename T>
+float HalfOf(unsigned pair, int half) {
+  return Widen(T{static_cast<unsigned short>(pair >> 16 * half)});
+}
+template <>
+inline float HalfOf<BFloat16>(unsigned pair, int half) {
+  return __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
+}
+DEFINE_PAIR_ORDER(Half, "f16x2", 530)
+DEFINE_PAIR_ORDER(BFloat16, "bf16x2", 900)
+
+// A mask of the halves of `tags` that are `tag`. All are under 2^14.
+inline unsigned MaskIfTagged(unsigned tags, unsigned tag) {
+#if __CUDA_ARCH__ >= 530
+  asm("set.eq.u32.f16x2 %0, %0, %1;" : "+r"(tags) : "r"(tag * 0x10001));
+  return tags;
+#else
+  return ((tags & 0xffff) == tag ? 0xffff : 0) | (tags >> 16 == tag ? 0xffff0000 : 0);
+#endif
+}
+
+// Adds each of two numbers to its sum if its half of `tags` is `tag`, which is under 2^14. One
+// instruction compares both.
+inline void AddIfTagged(float* sums, const float* x, unsigned tags, unsigned tag) {
+#if __CUDA_ARCH__ >= 530
+  asm("{.reg .pred p, q; setp.eq.f16x2 p|q, %4, %5; @p add.f32 %0, %0, %2; @q add.f32 %1, %1, %3;}"
+      : "+f"(sums[0]), "+f"(sums[1])
+      : "f"(x[0]), "f"(x[1]), "r"(tags), "r"(tag * 0x10001));
+#else
+  if ((tags & 0xffff) == tag) sums[0] += x[0];
+  if (tags >> 16 == tag) sums[1] += x[1];
+#endif
+}
+
 // Good to six digits.
 float FastSigmoid(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * -1.442695041f));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(1 + y));
   return y;
+}
+
+// Both are good to about 2^-22, and take subnormal numbers for zero.
+inline float FastExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float FastLog2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Good to two units in the last place, as XLA's own is, and with no branch.
@@ -95,18 +169,21 @@ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
-// Both order the accesses around them for the whole GPU.
+// These three order the accesses around them for the whole GPU.
 int Increment(int* counter) {
   int old;
   asm volatile("atom.acq_rel.gpu.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
   return old;
 }
 
+int ReadCount(const int* counter) {
+  int count;
+  asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 void AwaitCount(const int* counter, int least) {
-  for (int count;; __nanosleep(100)) {
-    asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
-    if (count >= least) return;
-  }
+  while (ReadCount(counter) < least) __nanosleep(100);
 }
 
 // The same for blocks that all run at once, and wait only briefly. The count may wrap around.

@@ -68,10 +68,11 @@ CASES = {
     "grouped": (conv((16, 500, 768), (128,), 768, 16), "xla", "xla"),
     "3-D": (conv((2, 32, 32, 32, 64), (3, 3, 3), 64), "xla", "cudnn"),
     "3-D, pointwise": (conv((2, 32, 32, 32, 64), (1, 1, 1), 64), "xla", "xla"),
-    "depthwise": (conv(MAPS, (3, 3), 128, 128), "xla", "xla"),
-    "depthwise, 1-D": (conv((32, 1024, 512), (5,), 512, 512), "xla", "cudnn"),
-    "depthwise, strided": (conv(MAPS, (3, 3), 128, 128, strides=2), "xla", "cudnn"),
-    "depthwise, strided and wide": (conv(MAPS, (7, 7), 128, 128, strides=2), "xla", "xla"),
+    "depthwise": (conv(MAPS, (3, 3), 128, 128), "native", "native"),
+    "depthwise, 1-D": (conv((32, 1024, 513), (5,), 513, 513), "native", "native"),
+    "depthwise, small": (conv((1, 14, 14, 128), (3, 3), 128, 128), "xla", "xla"),
+    "depthwise, pointwise": (conv(MAPS, (1, 1), 128, 128), "xla", "xla"),
+    "one channel": (conv((512, 28, 28, 1), (3, 3), 32), "xla", "xla"),
     "patches": (conv((128, 224, 224, 3), (16, 16), 768, strides=16), "cudnn", "cudnn"),
     "stem": (conv((64, 224, 224, 3), (7, 7), 64, strides=2), "cudnn", "cudnn"),
     "stem, small": (conv((1, 32, 32, 3), (7, 7), 64, strides=2), "xla", "xla"),
@@ -120,12 +121,15 @@ def test_accelerate_keeps_to_the_same_classes():
     check(jco.accelerate(dilated), inputs, "xla", "cudnn")
     of_kernel = jax.grad(lambda x, w: dilated(x, w).sum(), 1)
     assert targets(lower_for_cuda(jco.accelerate(of_kernel), *inputs)) == ["cudnn_graph_v1"]
-    assert not jco.explain(jco.accelerate(dilated), np.ones((1, 9, 8)), np.ones((3, 8, 8)))
+    (small,) = jco.explain(jco.accelerate(dilated), np.ones((1, 9, 8)), np.ones((3, 8, 8)))
+    assert small.implementation == "xla"
+    assert "elements" in small.reason
 
 
-def test_accelerate_leaves_the_gradients_of_a_plain_depthwise_convolution():
+def test_accelerate_takes_all_three_passes_of_a_depthwise_convolution():
     def loss(x, w):
         numbers = "NHWC", "HWIO", "NHWC"
         return (lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, 128) ** 2).sum()
 
-    assert not jco.explain(jco.accelerate(jax.grad(loss, (0, 1))), *arrays(MAPS, (3, 3, 1, 128)))
+    step, inputs = jco.accelerate(jax.grad(loss, (0, 1))), arrays(MAPS, (3, 3, 1, 128))
+    assert targets(lower_for_cuda(step, *inputs)) == ["native_kernel_v1"] * 3

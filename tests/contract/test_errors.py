@@ -89,7 +89,7 @@ BAD_CALLS = [
     (TypeError, "dtype must be a float type", lambda: recurrent(sizes={"dtype": int})),
     (ValueError, "axis must be an axis of shape", lambda: jco.band_bias(x, x[0, 0, 0], axis=4)),
     (ValueError, "use gate_bias", lambda: jco.band_bias(x, x[:1, :1, :1])),
-    (ValueError, "got 'swish'", lambda: jco.band_bias(x, x[0, 0, 0], activation="swish")),
+    (ValueError, "got 'swiss'", lambda: jco.band_bias(x, x[0, 0, 0], activation="swiss")),
     (TypeError, "bias must be an array", lambda: jco.band_bias(x, None)),
     (TypeError, "x must be an array", lambda: jco.square("x")),
     (TypeError, "x must be an array", lambda: jco.square(jax.random.key(0))),

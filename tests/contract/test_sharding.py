@@ -79,6 +79,7 @@ def test_traced_scalars_on_an_explicit_mesh():
     assert_close(actual, expected)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("row", TRANSFORMED, ids=str)
 def test_unplaced_inputs(row, backend):
     """The mesh then shows only when the program is lowered."""

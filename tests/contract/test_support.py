@@ -10,6 +10,7 @@ import pytest
 from support.harness import ROOT, launches, lower_for_cuda, targets
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.core import settings
 
 pytestmark = [pytest.mark.every_case, pytest.mark.real_rules]
 PAGE = ROOT / "docs" / "support.md"
@@ -36,9 +37,14 @@ def weights(x, cell, **sizes):
     return jco.init_rnn(jax.random.key(0), cell, 16, 8, dtype=x.dtype, **sizes)
 
 
-def ctc(x, length=2):
-    labels = jnp.ones((8, length), int)
-    return jco.ctc_loss(x[0], 0 * x[0, ..., 0], labels, 0 * labels)
+def ctc(x, length=2, op=jco.ctc_loss):
+    labels = jnp.ones((x.shape[1], length), int)
+    return op(x[0], 0 * x[0, ..., 0], labels, 0 * labels)
+
+
+def transducer(x):
+    labels = jnp.ones((len(x), x.shape[2] - 1), int)
+    return jco.transducer_loss(x, 0 * x[..., 0, 0], labels, 0 * labels)
 
 
 def backward(f):
@@ -64,13 +70,22 @@ CALLS = {
     "space_to_depth": partial(jco.space_to_depth, block=2),
     "depth_to_space": partial(jco.depth_to_space, block=2),
     "ctc_loss": ctc,
+    "ctc_align": lambda x: ctc(x, op=jco.ctc_align)[1],
+    "ctc_greedy_decode": lambda x: jco.ctc_greedy_decode(x[0], 0 * x[0, ..., 0]),
+    "transducer_loss": transducer,
     "scan": lambda x, f=jnp.sin: jco.scan(lambda h, x: (f(h) + x, h), x[0], x)[1],
     "linear_recurrence": lambda x: jco.linear_recurrence(x, x),
     **{
         op: lambda x, op=op: getattr(jco, op)(x[0], weights(x, op)) for op in ("lstm", "gru", "rnn")
     },
-    "conv": lambda x: jco.conv(x, ones(x, 3, 3, 16, 16)),
-    "conv_transpose": lambda x: jco.conv_transpose(x, ones(x, 3, 3, 16, 16)),
+    **{
+        op: lambda x, op=op, **options: getattr(jco, op)(x, ones(x, 3, 3, 16, 16), **options)
+        for op in ("conv", "conv_transpose")
+    },
+    **{
+        op: partial(getattr(jco, op), size=4)
+        for op in ("adaptive_max_pool", "adaptive_avg_pool", "resize")
+    },
     **{
         op: partial(getattr(jco, op), window_shape=(2, 2))
         for op in ("im2col", "max_pool", "avg_pool")
@@ -107,10 +122,14 @@ PAST = {
     ),
     "a body that does not qualify": ("goes through sort", lambda f, x: f(x, jnp.sort)),
     "a traced `epsilon`": ("epsilon as a constant", lambda f, x: f(x, epsilon=x.max())),
-    "an `axis_name`": (
-        "do not cross an axis_name",
-        lambda f, x: jax.vmap(partial(f, axis_name="i"), axis_name="i")(x),
+    "several channels in a group": (
+        "channel in each group",
+        lambda f, x: f(x, implementation=settings.ambient.value.implementation),
     ),
+    "dilation": ("no dilation", lambda f, x: f(x, dilation=2)),
+    "a `size` that does not divide the input's": ("must divide", lambda f, x: f(x, size=3)),
+    "a volume": ("no volumes", lambda f, x: jco.grid_sample(x[None], x[None, ..., :3])),
+    "a volume's grid": ("no volumes", lambda f, x: jco.affine_grid(x[:, 0, :3, :4], (4, 4, 4))),
     "a group of thousands of channels": ("too wide", lambda f, x: f(jnp.tile(x, 256))),
     "gelu in float64": ("no float64 gelu", lambda f, x: f(x.astype("float64"), kind="gelu")),
     "softplus in float64": (
@@ -153,7 +172,8 @@ def test_every_op_has_a_row():
     functions = (getattr(jco, name) for name in jco.__all__ if name.islower())
     ops = {f.__name__ for f in functions if "implementation" in inspect.signature(f).parameters}
     assert set(AUTO) == ops - {"options", "custom_activation"} | {"multi_head_attention"}
-    assert set(CUDNN) == set(AUTO) - {"scan", "linear_recurrence"}
+    lacking = re.search(r"cuDNN has no ([^.]*)", PAGE.read_text())[1]
+    assert set(CUDNN) == set(AUTO) - set(re.findall(r"`(\w+)`", lacking))
 
 
 # Large arrays, and arguments with which a kernel wins.
@@ -166,7 +186,9 @@ WINNING = {
     "batch_norm": lambda x: jco.batch_norm(x, activation="relu")[0],
     "batch_norm_inference": lambda x: call("batch_norm_inference")(x[..., :16]),
     "group_norm": partial(jco.group_norm, num_groups=2, activation="silu"),
-    "ctc_loss": lambda x: ctc(x[:, :8]),
+    "instance_norm": partial(jco.instance_norm, activation="relu"),
+    **{op: partial(call(op), size=24) for op in ("adaptive_max_pool", "adaptive_avg_pool")},
+    "resize": partial(jco.resize, size=32),
     "multi_head_attention": lambda x: call("multi_head_attention")(x.reshape(8, 512, 64, 128)),
 }
 

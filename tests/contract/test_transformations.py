@@ -36,6 +36,7 @@ def test_eager_with_pullback_called_twice(row):
     check_pullback(row, twice)
 
 
+@pytest.mark.costly
 def test_jit_disabled(row):
     with jax.disable_jit():
         assert_close(row.call(*row.inputs()), row.value(*row.inputs()))

@@ -48,11 +48,22 @@ def test_in_groups(row, backend, monkeypatch):
     check_row(row, "bfloat16")
 
 
+def with_tangent(f, *inputs):
+    return jax.jvp(f, inputs, tuple(x * x for x in inputs))
+
+
+def with_cotangents(f, *inputs):
+    y, pullback = jax.vjp(f, *inputs)
+    return y, pullback(y + normal(y.shape, y.dtype))
+
+
 @pytest.mark.by_family
+@pytest.mark.parametrize("inner", [with_tangent, with_cotangents])
 @pytest.mark.parametrize("row", [row for row in ON_EACH_BACKEND if row.second_order], ids=str)
-def test_derivatives_to_second_order(row, backend):
+def test_derivatives_to_second_order(row, inner, backend):
+    """The inner derivative's direction depends on the inputs, and is differentiated too."""
     with jax.enable_x64(), jco.options(implementation=row.backend if row.float64 else "auto"):
-        check_grads(jax.jit(row.call), row.inputs("float64"), order=2, eps=1e-6)
+        check_grads(jax.jit(partial(inner, row.call)), row.inputs("float64"), order=1, eps=1e-6)
 
 
 @every_row

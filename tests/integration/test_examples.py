@@ -46,7 +46,10 @@ def test_the_digits_example_learns(tmp_path):
 
 @pytest.mark.long
 def test_the_strips_example_learns(tmp_path):
-    assert figure("error rate", run_example("read_digit_strips", tmp_path)) < 5
+    printed = run_example("read_digit_strips", tmp_path)
+    assert figure("Misread in training strips", printed) < 1
+    assert figure("within half a digit of that", printed) > 90
+    assert figure("error rate", printed) < 5
     assert (tmp_path / "digit_strips.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -54,18 +54,19 @@ CASES = [
     case("Conv", IMAGES, 8, 4, 3, mask=np.arange(96.0).reshape(3, 8, 4) % 2),
     case("Conv", SIGNALS, 8, 8, 3, padding="CAUSAL", feature_group_count=8),
     case("Conv", SIGNALS, 8, 4, 3, padding=1, input_dilation=2),
-    case("Conv", IMAGES, 8, 4, (3, 3), padding="CIRCULAR", on_ops=False),
-    case("Conv", SIGNALS, 8, 4, 2, conv_general_dilated=halved, on_ops=False),
+    case("Conv", IMAGES, 8, 4, (3, 3), padding="CIRCULAR"),
+    case("Conv", SIGNALS, 8, 4, 2, conv_general_dilated=halved),
     case("Conv", SIGNALS, 8, 4, 2, param_dtype=jnp.complex64, on_ops=False),
     case("ConvTranspose", IMAGES, 8, 4, (3, 4), (2, 2)),
     case("ConvTranspose", SIGNALS, 8, 4, 3, 2, padding="CIRCULAR", transpose_kernel=True),
     case("ConvTranspose", (7, 8), 8, 8, 2, 3, padding="VALID", **BFLOAT16),
-    case("ConvTranspose", SIGNALS, 8, 4, 3, on_ops=False),
+    case("ConvTranspose", SIGNALS, 8, 4, 3),
     case("BatchNorm", IMAGES, 8, momentum=0.5),
     case("BatchNorm", IMAGES, 8, use_scale=False, use_bias=False, **BFLOAT16),
     case("BatchNorm", IMAGES, 8, call=dict(use_running_average=True), on_ops=False),
     case("BatchNorm", IMAGES, 5, axis=1, epsilon=0.5, on_ops=False),
     case("BatchNorm", SIGNALS, 8, call=dict(mask=MASK), on_ops=False),
+    case("BatchNorm", SIGNALS, 8, call=dict(mask=MASK[..., :1])),
     case("LayerNorm", SIGNALS, 8, epsilon=0.5),
     case("LayerNorm", SIGNALS, 8, use_bias=False, on_ops=False, **BFLOAT16),
     case("LayerNorm", SIGNALS, 8, reduction_axes=(1, 2), on_ops=False),
@@ -102,13 +103,21 @@ def assert_same_trees(actual, expected, tolerance=4e-5):
     assert_close(actual, expected, tolerance)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("name", "shape", "args", "options", "call", "on_ops"), CASES)
 def test_a_layer_is_its_namesake(name, shape, args, options, call, on_ops):
     ours, flax = (build(library, name, *args, **options) for library in (jco.nnx, nnx))
     x = normal(shape, seed=9) + 1
     tolerance = 4 * TOLERANCES["bfloat16" if "dtype" in options else "float32"]
     assert_same_trees(training_step(ours, x, **call), training_step(flax, x, **call), tolerance)
-    assert bool(targets(lower_for_cuda(lambda layer, x: layer(x, **call), ours, x))) == on_ops
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(("name", "shape", "args", "options", "call", "on_ops"), CASES)
+def test_a_layer_reaches_a_kernel(name, shape, args, options, call, on_ops):
+    layer = getattr(jco.nnx, name)(*args, rngs=nnx.Rngs(0), **options)
+    text = lower_for_cuda(lambda layer, x: layer(x, **call), layer, normal(shape))
+    assert bool(targets(text)) == on_ops
 
 
 @pytest.mark.cpu
@@ -139,7 +148,7 @@ def test_constructors_are_flaxs(name):
         case("BatchNorm", SIGNALS, 8),
         case("BatchNorm", SIGNALS, 8, **BFLOAT16),
         case("BatchNorm", SIGNALS, 8, use_running_average=True, on_ops=False),
-        case("BatchNorm", SIGNALS, 8, call=dict(mask=MASK), on_ops=False),
+        case("BatchNorm", SIGNALS, 8, call=dict(mask=MASK[..., :1])),
         case("GroupNorm", SIGNALS, 8, 2),
         case("GroupNorm", SIGNALS, 8, 2, call=dict(mask=MASK), on_ops=False),
     ],
@@ -162,6 +171,14 @@ def test_the_fused_forms(name, shape, args, options, call, on_ops):
         message = f"residual must have the .*shape.*{re.escape(str(shape))}"
         with pytest.raises(ValueError, match=message):
             ours(x, residual=x[0], **call)
+
+
+@pytest.mark.cpu
+def test_a_causal_layer_fuses_its_activation():
+    layer = build(jco.nnx, "Conv", 8, 8, 4, padding="CAUSAL", feature_group_count=8)
+    with jco.options(implementation="native"):
+        text = lower_for_cuda(lambda layer, x: layer(x, activation="silu"), layer, normal(SIGNALS))
+    assert "Activation::kSilu;" in text
 
 
 def model(library, seed=0):
@@ -203,7 +220,7 @@ def test_checkpoints_and_modes(writer, reader, tmp_path):
 def test_layers_can_be_closed_over(transform):
     def apply(library):
         layers = model(library)
-        layers.layers.append(library.Conv(8, 8, 3, padding="CAUSAL", rngs=nnx.Rngs(0)))
+        layers.layers.append(library.Conv(8, 8, 3, padding="REFLECT", rngs=nnx.Rngs(0)))
         layers.eval()
         with jax.checking_leaks(), emulator.mode(None):
             return jax.jit(transform(lambda x: layers(x)))(x)
@@ -264,8 +281,6 @@ def test_a_patch_of_lax_acts_as_on_flax_and_is_not_kept(name, patched, monkeypat
 
 
 def test_batch_norm_across_a_named_axis():
-    """No kernel does this, so it is the reference's."""
-
     def apply(library):
         layer = build(library, "BatchNorm", 8, axis_name="i")
         mapped = nnx.vmap(lambda f, x: f(x), in_axes=(None, 0), axis_name="i")
@@ -284,7 +299,7 @@ def test_band_bias(axis):
         assert len(targets(lower_for_cuda(lambda layer: layer(x), layer))) == 1
 
 
-@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+@pytest.mark.parametrize("name", [pytest.param("LSTM", marks=pytest.mark.gpu), "GRU"])
 def test_nnx_recurrent_layers(name):
     sizes = dict(num_layers=2, bidirectional=True)
     layer = getattr(jco.nnx, name)(8, 6, dropout_rate=0.5, rngs=nnx.Rngs(0), **sizes)
@@ -335,9 +350,9 @@ def test_the_recurrent_layers_variables_keep_their_names():
         ("rngs", "count"): (),
         ("rngs", "key"): (),
     }
-    gradients = nnx.grad(lambda layer: layer(normal((5, 3)))[0].sum())(layer)
+    gradients = nnx.jit(nnx.grad(lambda layer: layer(normal((5, 3)))[0].sum()))(layer)
     assert all(g.any() and g.dtype == jnp.float32 for g in jax.tree.leaves(gradients))
-    assert layer(normal((5, 3)))[0].dtype == jnp.bfloat16
+    assert nnx.eval_shape(lambda f: f(normal((5, 3)))[0], layer).dtype == jnp.bfloat16
     assert nnx.view(layer, deterministic=True).deterministic
     with pytest.raises(ValueError, match=r"must have the layer's shapes .*\(16, 2\)"):
         layer.load_weights(jco.init_rnn(jax.random.key(0), "lstm", 3, 4))

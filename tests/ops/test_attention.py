@@ -111,12 +111,14 @@ OPTIONS = {
 }
 
 
+@pytest.mark.costly
 @skip_auto
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_options(options, implementation):
     check(problem(shared=2), **options)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["plain", "everything"])
 def test_dtypes(name, dtype, implementation):
     inputs = problem(dtype, bias=(1, N, T, S))
@@ -130,6 +132,7 @@ def test_dtypes(name, dtype, implementation):
         check(inputs, **OPTIONS[name])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "shape", [*itertools.product((1, B), (1, N), (1, T), [S]), (N, T, 1)], ids=str
 )
@@ -154,6 +157,7 @@ def test_a_bias_as_a_mask(low, dtype, implementation):
     compare(partial(attend, bias=bias), partial(oracle, bias=bias), problem(dtype, 2, keys=300))
 
 
+@pytest.mark.costly
 @skip_auto
 @pytest.mark.parametrize(
     ("sizes", "options"),
@@ -186,6 +190,7 @@ def test_cudnn_gets_one_query_only_where_it_is_right(capability, queries, attach
     assert json.loads(program)["steps"][0]["plan"]["tensors"][0]["dims"] == [B, N, queries, H]
 
 
+@pytest.mark.costly
 @skip_auto
 @pytest.mark.parametrize(("queries", "keys"), [(64, 64), (64, 192), (1, 128), (1, 256), (5, 100)])
 def test_very_low_logits_have_gradients(queries, keys, implementation):

@@ -56,6 +56,7 @@ def check_junk(way, ends, junk, **sizes):
     assert_close_to_largest(found, expected)
 
 
+@pytest.mark.costly
 @skip_auto
 @pytest.mark.parametrize("way", WAYS)
 @given(st.tuples(*[st.integers(0, T)] * B), st.tuples(*[st.sampled_from(JUNK)] * 3))

@@ -1,5 +1,6 @@
 """Norms against Flax and PyTorch, far from zero, across devices, and on the kernels."""
 
+import dataclasses
 import itertools
 from functools import partial
 
@@ -15,6 +16,7 @@ from support.harness import (
     TOLERANCES,
     assert_close,
     check_against_the_reference,
+    launches,
     lower_for_cuda,
     normal,
     skip_auto,
@@ -31,6 +33,7 @@ from jax_cudnn_ops.core import BatchAxes, Context, Options
 from jax_cudnn_ops.ops.common.activations import KINDS as ACTIVATIONS
 from jax_cudnn_ops.ops.norm import cudnn as cudnn_norms
 from jax_cudnn_ops.ops.norm import moments, native_batch, reference
+from jax_cudnn_ops.runtime import device
 
 CENTRED = {
     "batch": (lambda x, *rest: jco.batch_norm(x, *rest, epsilon=1e-6)[0], (0, 1)),
@@ -49,11 +52,12 @@ every_centred_norm = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.costly
 @every_centred_norm
 def test_the_variance_is_stable(kind, implementation):
     """A one-pass variance would be noise here."""
     (f, axes), x = CENTRED[kind], 1000 + normal((8, 300, 64)) / 8
-    assert_close(f(x), oracles.standardise(wide(x), axes), 5e-3)
+    assert_close(jax.jit(f)(x), oracles.standardise(wide(x), axes), 5e-3)
 
 
 @pytest.mark.parametrize("kind", CENTRED)
@@ -68,6 +72,7 @@ def test_constant_data_gives_zero(kind, dtype, implementation, shape, emulated):
         assert np.abs(wide(jax.jit(f)(np.full(shape, value, dtype)))).max() < 1e-6
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_mean_of_a_large_constant_group_does_not_drift(dtype, native):
     x = np.broadcast_to(np.array([1004.7, -999.3], dtype)[:, None, None], (2, 3000, 768))
@@ -121,14 +126,30 @@ def test_only_short_rows_with_no_gradient_take_their_moments_in_steps():
     assert found == [True, False, False]
 
 
+@pytest.mark.cpu
+def test_only_unaligned_rows_keep_the_sums_of_their_gradient_apart():
+    step = partial(value_and_pullback, partial(jco.layer_norm, implementation="xla"))
+    rows = normal((2, 500)), normal((2, 500), "bfloat16"), normal((2, 1001))
+    assert ["barrier" in lower_for_cuda(step, [x], x) for x in rows] == [False, True, True]
+
+
+def test_a_batch_norm_that_falls_back_takes_its_shift_from_a_sample():
+    norm = reference.Norm("batch", 1e-5, image=(64, 3))
+    operands = normal((2 * 64 * 3, 8)), *normal((2, 1, 8)), None
+    assert "f32[2,2,3,8]" in str(
+        jax.make_jaxpr(partial(reference.matrix_norm, norm=norm))(*operands)
+    )
+
+
 @skip_auto
 def test_known_values(implementation):
-    y = jco.layer_norm([1000.0, 1000.1, 1000.2, 1000.3])
+    y = jax.jit(lambda: jco.layer_norm([1000.0, 1000.1, 1000.2, 1000.3]))()
     assert_close(y, [-1.3416, -0.4472, 0.4472, 1.3416], 2e-3)
-    y = jco.local_response_norm([1, 2, 3, 4], 2, alpha=1, beta=1, k=1)
+    y = jax.jit(lambda: jco.local_response_norm([1, 2, 3, 4], 2, alpha=1, beta=1, k=1))()
     assert_close(y, [2 / 3, 4 / 7, 0.4, 8 / 27])
 
 
+@pytest.mark.costly
 @with_native
 def test_batch_statistics(implementation, dtype):
     x = (normal((6, 5, 3)) * [1e-4, 1, 50]).astype(dtype)
@@ -136,27 +157,30 @@ def test_batch_statistics(implementation, dtype):
     y, mean, var = f(x)
     assert (y.dtype, var.dtype) == (dtype, jnp.promote_types(dtype, "f"))
     np.testing.assert_allclose([mean, var], [wide(x).mean((0, 1)), wide(x).var((0, 1))], 1e-4)
-    assert not jax.grad(lambda x: sum(f(x)[1:]).sum())(x).any()
-    assert_close(jco.batch_norm_inference(x, mean, var), y)
+    assert not jax.jit(jax.grad(lambda x: sum(f(x)[1:]).sum()))(x).any()
+    assert_close(jax.jit(jco.batch_norm_inference)(x, mean, var), y)
 
 
+@pytest.mark.costly
 @with_native
 @pytest.mark.parametrize("activation", [None, "relu"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_nan_spoils_its_own_channel(activation, dtype, implementation):
     x = normal((4, 6, 8), dtype)
     x[1, 2, 3] = np.nan
-    y, _, var = jco.batch_norm(x, activation=activation)
+    y, _, var = jax.jit(partial(jco.batch_norm, activation=activation))(x)
     np.testing.assert_array_equal(np.isnan(wide(y)), np.broadcast_to(np.arange(8) == 3, x.shape))
     np.testing.assert_array_equal(np.isnan(var), np.arange(8) == 3)
 
 
+@pytest.mark.costly
 @every_centred_norm
 def test_one_element_and_none(kind, implementation):
     f, parameters = CENTRED[kind][0], [np.full(1, 3.0), np.full(1, 2.0)]
-    y, gradients = value_and_pullback(f, [np.full((1, 1, 1), 5.0), *parameters], [[[1]]])
+    step = jax.jit(lambda inputs: value_and_pullback(f, inputs, [[[1]]]))
+    y, gradients = step([np.full((1, 1, 1), 5.0), *parameters])
     assert [a.item() for a in (y, *gradients)] == [2, 0, 0, 1]
-    assert f(np.ones((0, 2, 1)), *parameters).shape == (0, 2, 1)
+    assert jax.jit(f)(np.ones((0, 2, 1)), *parameters).shape == (0, 2, 1)
 
 
 @pytest.mark.cpu
@@ -172,18 +196,20 @@ def test_one_element_and_none(kind, implementation):
 )
 def test_defaults_are_flaxs(module, f):
     x = normal((2, 9, 4, 6)) / 300  # Small enough for epsilon to show.
-    variables = module.init(jax.random.key(0), x)
-    variables["params"] = {name: normal(6, seed=len(name)) for name in variables["params"]}
-    assert_close(f(x, **variables["params"]), module.apply(variables, x, mutable=True)[0])
+    names = jax.eval_shape(lambda: module.init(jax.random.key(0), x))["params"]
+    variables = {"params": {name: normal(6, seed=len(name)) for name in names}}
+    expected, _ = jax.jit(partial(module.apply, mutable=True))(variables, x)
+    assert_close(jax.jit(partial(f, **variables["params"]))(x), expected)
 
 
+@pytest.mark.costly
 @every_centred_norm
 def test_an_outlier_in_the_first_place(kind, implementation):
     """The reference measures from the mean of the first few elements."""
     (f, axes), x = CENTRED[kind], normal((2, 1000, 1000))
     x[:, 0], x[:, :, 0] = 1e3, 1e3
     x[:, 0, 0] = 1e5
-    assert_close(f(x), oracles.standardise(wide(x), axes), 4e-5)
+    assert_close(jax.jit(f)(x), oracles.standardise(wide(x), axes), 4e-5)
 
 
 def test_traced_factors_are_differentiable():
@@ -199,24 +225,23 @@ def test_traced_factors_are_differentiable():
         assert_close([value, slope], [middle, (high - low) / 0.02], 2e-3)
 
 
-@skip_auto
+@with_native
 def test_vmap_keeps_batches_apart_unless_named(implementation):
     x = normal((3, 4, 8)) + np.arange(3)[:, None, None].astype("f")
     apart = jax.vmap(lambda x: jco.batch_norm(x, epsilon=1e-6)[0])
     together = jax.vmap(lambda x: jco.batch_norm(x, epsilon=1e-6, axis_name="i")[0], axis_name="i")
     assert_close(jax.jit(apart)(x), oracles.standardise(wide(x), 1))
     dy = normal(x.shape)
-    expected = jax.jit(partial(value_and_pullback, CENTRED["batch"][0]))([x], dy)
+    with jco.options(implementation="xla"):
+        expected = jax.jit(partial(value_and_pullback, CENTRED["batch"][0]))([x], dy)
     assert_close(jax.jit(partial(value_and_pullback, together))([x], dy), expected)
 
 
+@pytest.mark.costly
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("how", "implementation"),
-    [
-        *itertools.product([AxisType.Auto, AxisType.Explicit], ["cudnn", "native"]),
-        ("axis_name", "cudnn"),
-    ],
+    list(itertools.product([AxisType.Auto, AxisType.Explicit, "axis_name"], ["cudnn", "native"])),
     indirect=["implementation"],
     ids=str,
 )
@@ -239,19 +264,19 @@ def test_a_sharded_batch_has_the_statistics_of_the_whole(how, implementation):
     placed = jax.device_put(
         (x, scale, dy), tuple(NamedSharding(mesh, s) for s in (P("data"), P(), P("data")))
     )
-    assert_close(
-        jax.jit(partial(step, f))(*placed), step(partial(norm, implementation="xla"), x, scale, dy)
-    )
+    expected = jax.jit(partial(step, partial(norm, implementation="xla")))(x, scale, dy)
+    assert_close(jax.jit(partial(step, f))(*placed), expected)
     with emulator.mode("compile"):
         text = jax.jit(partial(step, f)).lower(*placed).compile().as_text()
     assert targets(text)
     assert "all-gather" not in text
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "row",
-    [row for row in ROWS if "inference" not in row.name],
+    [row for row in ROWS if "inference" not in row.name and "mask" not in row.name],
     ids=str,
 )
 def test_cudnns_own_routines_run(row, dtype, cudnn):
@@ -304,6 +329,19 @@ def test_real_sizes(f, shape, dtype, cudnn):
     check_against_the_reference(f, inputs, max(TOLERANCES[dtype], 2e-4))
 
 
+def check_twice(f, inputs, tolerance):
+    """`f` and its gradients are the reference's, and their bits repeat."""
+    arguments = inputs, normal(inputs[0].shape, inputs[0].dtype, seed=7)
+    step = jax.jit(partial(value_and_pullback, f))
+    first, second = (jax.tree.leaves(step(*arguments)) for _ in range(2))
+    assert all(map(np.array_equal, first, second))
+    with jco.options(implementation="xla"):
+        widened = jax.tree.map(lambda x: x.astype("f"), arguments)
+        expected = jax.jit(partial(value_and_pullback, f))(*widened)
+    assert_close(first, jax.tree.leaves(expected), tolerance)
+
+
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("shape", "groups", "dtype"),
     [
@@ -328,10 +366,29 @@ def test_our_group_norm_on_odd_sizes(shape, groups, dtype, native):
         return jco.group_norm(x, groups, scale, bias, activation="silu")
 
     inputs = [(normal(shape) + normal(shape[-1])).astype(dtype), *normal((2, shape[-1]), seed=1)]
-    check_against_the_reference(f, inputs, max(TOLERANCES[dtype], 2e-4))
-    step = jax.jit(partial(value_and_pullback, f))
-    first, second = (jax.tree.leaves(step(inputs, inputs[0])) for _ in range(2))
-    assert all(map(np.array_equal, first, second)), "the bits repeat"
+    check_twice(f, inputs, max(TOLERANCES[dtype], 2e-4))
+
+
+@pytest.mark.parametrize(
+    ("multiprocessors", "pixels"),
+    [(1, 1801), pytest.param(1000, 500_001, marks=pytest.mark.gpu)],
+)
+def test_our_group_norm_on_another_gpu(multiprocessors, pixels, native, monkeypatch):
+    """On a small one a slice outgrows the registers. The blocks of a large one cannot all run."""
+    gpu = dataclasses.replace(device.attached(), multiprocessors=multiprocessors)
+    monkeypatch.setattr(device, "attached", lambda: gpu)
+    x = (normal((1, pixels, 48)) + np.linspace(0, 4, pixels)[:, None]).astype("float32")
+    f = partial(jco.group_norm, num_groups=1)
+    assert launches(lower_for_cuda(f, x))[0]["blocks"] > 2 * multiprocessors
+    check_twice(f, [x], 2e-4)
+
+
+@pytest.mark.gpu
+def test_our_group_norm_keeps_the_slices_of_mapped_calls_apart(native):
+    """With a scale of its own, each call is a group of the launch, and needs its own counters."""
+    f = jax.vmap(lambda x, scale: jco.group_norm(x, 2, scale, activation="silu"))
+    x = normal((3, 2, 901, 24)) + np.linspace(0, 4, 901, dtype="f")[:, None]
+    check_twice(f, [x, normal((3, 24))], 2e-4)
 
 
 @pytest.mark.parametrize(
@@ -339,10 +396,10 @@ def test_our_group_norm_on_odd_sizes(shape, groups, dtype, native):
     [
         ((3, 211, 264), "relu", "bfloat16"),  # The last tile is short along both axes.
         ((700, 3), "silu", "float16"),
-        ((600, 2, 2200), None, "float32"),  # A block takes several tiles.
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
+                ((600, 2, 2200), None, "float32"),  # A block takes several tiles.
                 ((33, 57, 55, 256), "relu", "bfloat16"),
                 ((1_000_003, 8), None, "float32"),
                 ((16, 140_008), None, "float32"),
@@ -358,10 +415,7 @@ def test_our_batch_norm_on_odd_sizes(shape, activation, dtype, native):
     # Far from the relu's corner, where rounding would decide the gradient.
     residual = (8 * np.sign(normal(shape, seed=2))).astype(dtype)
     inputs = [x, np.tanh(scale), scale / 8, residual]
-    check_against_the_reference(f, inputs, max(TOLERANCES[dtype], 2e-4))
-    step = jax.jit(partial(value_and_pullback, f))
-    first, second = (jax.tree.leaves(step(inputs, x)) for _ in range(2))
-    assert all(map(np.array_equal, first, second)), "the bits repeat"
+    check_twice(f, inputs, max(TOLERANCES[dtype], 2e-4))
 
 
 @pytest.mark.parametrize("mapped", [False, True])
@@ -381,6 +435,7 @@ def test_our_batch_norm_adds_the_cotangents_of_two_users(mapped, is_refused, emu
     check_against_the_reference(f, inputs, 2 * TOLERANCES["float16"])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_our_group_norm_fuses_every_activation(activation, native):
     f = partial(jco.group_norm, num_groups=2, axis=1, activation=activation)

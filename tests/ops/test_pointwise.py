@@ -17,15 +17,17 @@ from support.harness import (
     wide,
     wide_dtypes,
 )
-from support.rows.pointwise import ACTIVATIONS, BINARIES
+from support.rows.pointwise import ACTIVATIONS, BINARIES, NOT_IN_FLOAT64
 from support.strategies import dtypes, shapes
 
 import jax_cudnn_ops as jco
 
 nan, inf = np.nan, np.inf
 SPECIAL = [nan, inf, -inf, 0, -0.0, 6, 1e-6, -1e-6, 1e-3, -1e-3, 20, -20, 60, -60, -5, 1e4]
+SPECIAL += [3, -3, -2.4, -2.6, -9, 1, -1, 100]
 JAX_ACTIVATIONS = {
     "clipped_relu": jax.nn.relu6,
+    "gelu_exact": partial(jax.nn.gelu, approximate=False),
     "sqrt": jnp.sqrt,
     "complement": lambda x: 1 - x,
 }
@@ -34,7 +36,7 @@ JAX_ACTIVATIONS = {
 @wide_dtypes
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_activations_at_special_values(kind, dtype, implementation):
-    if dtype == "float64" and kind in ("gelu", "softplus") and implementation == "cudnn":
+    if dtype == "float64" and kind in NOT_IN_FLOAT64 and implementation == "cudnn":
         pytest.skip("cuDNN has no routine")
     x, dy = np.array(SPECIAL, dtype), np.ones(len(SPECIAL), dtype)
     y, (dx,) = jax.jit(partial(value_and_pullback, partial(jco.activation, kind=kind)))([x], dy)
@@ -43,6 +45,16 @@ def test_activations_at_special_values(kind, dtype, implementation):
     # Small results must keep their digits: a softplus of 0 would be no scale to divide by.
     np.testing.assert_allclose(y, expected, rtol=2e-5, atol=1e-6 if kind == "gelu" else 0)
     np.testing.assert_allclose(dx, expected_dx, rtol=2e-5, atol=2e-6)
+
+
+def test_other_names_and_a_leaky_slope(implementation):
+    x = np.float32([-2, 0, 1, 7] * 2)
+    assert_close(jco.activation(x, "relu6"), jax.nn.relu6(x))
+    assert_close(jco.band_bias(x, 0 * x, activation="swish"), jax.nn.swish(x))
+    y, (dx,) = value_and_pullback(partial(jco.activation, kind="leaky_relu", coef=-3), [x], x + 1)
+    assert_close([y, dx], [[6, 0, 1, 7] * 2, [3, 1, 2, 8] * 2])
+    with pytest.raises(ValueError, match="got 'swish'"):
+        jco.activation(x, "swish", coef=2)
 
 
 def test_relu_blocks_a_non_finite_cotangent(implementation):

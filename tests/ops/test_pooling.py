@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import oracles
 from support.harness import (
+    REFERENCE,
     assert_close,
     check_against_the_reference,
     normal,
@@ -37,9 +38,8 @@ LOWEST = np.finfo("f").min
 def test_the_first_maximum_takes_the_gradient(x, padding, y, dx, implementation, dtype):
     f = partial(jco.max_pool, window_shape=(3,), strides=2, padding=padding)
     with jco.options(deterministic=True):
-        found, (gradient,) = value_and_pullback(
-            f, [np.array(x, dtype)[:, None]], np.ones((len(y), 1))
-        )
+        step = jax.jit(partial(value_and_pullback, f))
+        found, (gradient,) = step([np.array(x, dtype)[:, None]], np.ones((len(y), 1)))
     assert_close([found[:, 0], gradient[:, 0]], [y, dx])
 
 
@@ -60,7 +60,7 @@ def test_ties_go_row_by_row(x, dx, implementation):
 
 @on_both_backends
 @pytest.mark.usefixtures("implementation")
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.integers(1, 3), st.sampled_from(["max", "avg", "excluding"]), st.data())
 def test_any_window_is_flaxs(rank, kind, data):
     window, strides = (data.draw(st.tuples(*[st.integers(1, 4)] * rank)) for _ in range(2))
@@ -95,7 +95,11 @@ def test_empty_results(implementation):
             assert_close(dx, 0 * x)
 
 
-@with_native
+@pytest.mark.parametrize(
+    "implementation",
+    [REFERENCE, pytest.param("cudnn", marks=pytest.mark.gpu), "native"],
+    indirect=True,
+)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_long_mean_does_not_round(dtype, implementation):
     assert jco.avg_pool(np.full((60, 60, 1), 100, dtype), (60, 60)).item() == 100

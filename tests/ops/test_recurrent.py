@@ -74,6 +74,7 @@ def check_against_the_oracle_and_the_scan(kind, inputs, lengths, precision="high
     assert_close(jax.tree.leaves(actual[1]), jax.tree.leaves(gradients), tolerance)
 
 
+@pytest.mark.costly
 @with_native
 @pytest.mark.parametrize("kind", KINDS)
 def test_empty_rows_pass_their_state_through(kind, implementation):

@@ -22,7 +22,7 @@ nan, inf = np.nan, np.inf
 def test_reductions_at_special_values(op, dtype, implementation):
     columns = [[nan, 1, 2], [1, 2, nan], [inf] * 3, [-inf] * 3, [inf, -inf, 1], [0] * 3, [0, 2, 3]]
     x = np.array([*columns, [-1, -2, -3]], dtype).T
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"):
         assert_close(jco.reduce(x, op, 0), REDUCTIONS[op](x, 0))
 
 
@@ -31,6 +31,18 @@ def test_a_reduction_sees_every_element(op, cudnn):
     """67 rows leave one over from cuDNN's slices. Each column has its outliers in other rows."""
     x = (1 + 3 * np.eye(67) - np.eye(67, k=1) * (op != "prod")).astype(np.float32)
     assert_close(jco.reduce(x, op, 0), REDUCTIONS[op](wide(x), 0))
+
+
+def test_logsumexp_neither_overflows_nor_underflows(dtype, implementation):
+    x = (normal((19, 8)) + np.array([1e4, -1e4, 100, -100, 0, 0, 0, 0])).astype(dtype)
+    x[1:, 4], x[::2, 5] = -inf, -inf
+    y, expected = jax.jit(lambda x: jco.reduce(x, "logsumexp", 0))(x), np.logaddexp.reduce(wide(x))
+    assert_close(np.split(np.asarray(y), 4), np.split(expected, 4))  # Each pair has its own scale.
+
+
+@pytest.mark.cpu
+def test_the_logsumexp_of_integers_is_a_float():
+    assert_close(jco.reduce(np.int8([127, 127]), "logsumexp"), 127.693147)
 
 
 def test_arg_reduce_orders_signs_and_zeros(dtype):
@@ -62,7 +74,7 @@ def test_reducing_one_element_or_none(op, implementation):
         with pytest.raises(ValueError, match="at least one element"):
             jco.reduce(x[:0], op, 0)
     else:
-        identity = {"mean": nan, "prod": 1, "prod_nonzero": 1}.get(op, 0)
+        identity = {"mean": nan, "prod": 1, "prod_nonzero": 1, "logsumexp": -inf}.get(op, 0)
         assert_close(jco.reduce(x[:0], op, 0), np.full((1, 8), identity))
 
 

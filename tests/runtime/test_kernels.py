@@ -66,6 +66,7 @@ def compile_with_nvrtc(source, architecture):
 
 
 @pytest.mark.cpu
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
     [
@@ -79,7 +80,9 @@ def compile_with_nvrtc(source, architecture):
     indirect=["dtype"],
 )
 def test_every_kernel_compiles(architecture, dtype, native):
-    rows = [BY_NAME[f"{name}-native"] for name in [*FAMILIES, "gru", "batch_norm-residual-relu"]]
+    shared = [*FAMILIES, "gru", "batch_norm-residual-relu", "conv-depthwise", "ctc_loss-blank_2"]
+    own = ["transducer_loss", "ctc_greedy_decode", "resize"]
+    rows = [BY_NAME[name] for name in [*(f"{name}-native" for name in shared), *own]]
     texts = [training_step(row.call, *row.inputs(dtype)) for row in rows]
     texts.append(training_step(*layer(32, dtype)))  # At default precision.
     with jco.options(implementation="cudnn"):
@@ -164,10 +167,14 @@ def test_each_gpu_has_a_backend(capability, taken, attach):
         training_step(*layers[1])
 
 
-@pytest.mark.parametrize("row", NATIVE, ids=str)
+@pytest.mark.parametrize(
+    "row", [r for r in NATIVE if not r.name.startswith(("resize", "ctc_greedy"))], ids=str
+)
 def test_auto_takes_the_kernels(row):
-    inputs = row.inputs("float32")
-    assert targets(training_step(row.call, *inputs)) == ["native_kernel_v1"] * 2 * row.calls[0]
+    """The rules for the rows left out do not go by size, so they are not lifted."""
+    found = targets(training_step(row.call, *row.inputs("float32")))
+    assert set(found) == {"native_kernel_v1"}
+    assert len(found) >= row.calls[1]
 
 
 @pytest.mark.parametrize(

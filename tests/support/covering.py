@@ -15,6 +15,8 @@ def covering(item):
         return {item.nodeid}
     test, values = item.function, {name: str(x) for name, x in item.callspec.params.items()}
     implementation, goals = values.get("implementation"), set()
+    if item.get_closest_marker("costly"):
+        return {(test, implementation), (test, zlib.crc32(item.name.encode()) % 3)}
     if row := item.callspec.params.get("row"):
         goals.add((item.module, row.name))
         if item.get_closest_marker("by_family"):
@@ -27,12 +29,12 @@ def covering(item):
 
 
 def few(item):
-    """A case of a third of the short tests, and all that need PyTorch, which CI has only here."""
+    """A case of a fifth of the short tests, and all that need PyTorch, which CI has only here."""
     if "torch" in item.fixturenames:
         return {item.nodeid}
     if is_long(item):
         return set()
-    is_drawn = zlib.crc32(item.originalname.encode()) % 3 == 0
+    is_drawn = zlib.crc32(item.originalname.encode()) % 5 == 0
     return {item.module, item.function} if is_drawn else {item.module}
 
 

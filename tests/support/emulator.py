@@ -117,16 +117,21 @@ _POINTWISE = {
     "ADD": jnp.add,
     "ADD_SQUARE": lambda a, b: a + b * b,
     "BINARY_SELECT": lambda x, y, condition: jnp.where(condition, x, y),
+    "CMP_GE": jnp.greater_equal,
     "CMP_GT": jnp.greater,
     "CMP_LT": jnp.less,
     "CMP_NEQ": jnp.not_equal,
     "DIV": jnp.divide,
+    "ERF": jax.lax.erf,
     "EXP": jnp.exp,
     "IDENTITY": lambda x: x,
+    "LOG": jnp.log,
     "MAX": jnp.fmax,
     "MIN": jnp.fmin,
     "MUL": jnp.multiply,
+    "RECIPROCAL": jnp.reciprocal,
     "SQRT": jnp.sqrt,
+    "SUB": jnp.subtract,
 }
 
 

@@ -140,7 +140,7 @@ def attend(x):
 
 def replaced(f, *inputs):
     entries = jco.explain(jco.accelerate(f), *inputs)
-    return [entry.op for entry in entries if (entry.op, entry.implementation) != ("scan", "xla")]
+    return [entry.op for entry in entries if entry.implementation != "xla"]
 
 
 def check_accelerated(f, inputs, ops, tolerance=None):

@@ -16,6 +16,14 @@ def windows(x, shape, strides=1, padding=0, dilation=1, fill=0):
     return views[tuple(steps)].reshape(*views[tuple(steps)].shape[: rank + 2], -1)
 
 
+def adaptive_pool(x, size, reduce):
+    for axis, bins in enumerate(size, 1):
+        n = x.shape[axis]
+        spans = [range(i * n // bins, -(-(i + 1) * n // bins)) for i in range(bins)]
+        x = np.stack([reduce(x.take(span, axis), axis) for span in spans], axis)
+    return x
+
+
 def conv(x, w, groups=1, **geometry):
     patches = windows(x, w.shape[:-2], **geometry)
     pairs = zip(np.split(patches, groups, -2), np.split(w, groups, -1), strict=True)
@@ -63,19 +71,20 @@ def centres(size, align_corners):
 
 
 def affine_grid(theta, size, align_corners):
-    ys, xs = np.meshgrid(*(centres(n, align_corners) for n in size), indexing="ij")
-    return np.einsum("nij,jhw->nhwi", theta, np.stack([xs, ys, np.ones(size)]))
+    lines = np.meshgrid(*(centres(n, align_corners) for n in size), indexing="ij")
+    return np.einsum("nij,j...->n...i", theta, np.stack([*lines[::-1], np.ones(size)]))
 
 
 def grid_sample(x, grid, align_corners):
-    """Bilinear, with zeros outside: each pixel is a tent."""
+    """Linear, with zeros outside: each pixel is a tent."""
 
     def tents(points, size):
         at = centres(size, align_corners)
         return np.maximum(0, 1 - np.abs(points[..., None] - at) / (at[1] - at[0]))
 
-    rows, columns = tents(grid[..., 1], x.shape[1]), tents(grid[..., 0], x.shape[2])
-    return np.einsum("nijh,nijw,nhwc->nijc", rows, columns, x)
+    axes = "dhw"[5 - x.ndim :]
+    weights = [tents(grid[..., -1 - i], size) for i, size in enumerate(x.shape[1:-1])]
+    return np.einsum("".join(f"n...{a}," for a in axes) + f"n{axes}c->n...c", *weights, x)
 
 
 def sigmoid(x):

@@ -17,7 +17,7 @@ _patch = pytest.MonkeyPatch()
 
 
 def lift():
-    convolution, average, rule = choice.BACKENDS[1], pooling.AVG_BACKENDS[0], norm._slower_kernel
+    convolution, average, rule = choice.CUDNN[1], pooling.AVG_BACKENDS[0], norm._slower_kernel
     _patch.setattr(sizes, "too_few", lambda *_: None)
     _patch.setattr(norm, "_slower_kernel", lambda call, fused: rule(call, True))
     _patch.setitem(vars(convolution), "slower", None)

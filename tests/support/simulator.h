@@ -155,6 +155,25 @@ T __shfl_xor_sync(unsigned, T x, int distance) {
   return all[threadIdx.x % 32 ^ distance];
 }
 
+template <typename T>
+T __shfl_sync(unsigned, T x, int lane) {
+  T all[32];
+  simulator::Gather(x, all);
+  return all[lane & 31];
+}
+
+template <typename T>
+T __shfl_up_sync(unsigned mask, T x, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, x, lane < distance ? lane : lane - distance);
+}
+
+template <typename T>
+T __shfl_down_sync(unsigned mask, T x, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, x, lane + distance > 31 ? lane : lane + distance);
+}
+
 inline bool __any_sync(unsigned, bool predicate) {
   bool all[32];
   simulator::Gather(predicate, all);
@@ -174,7 +193,11 @@ template <typename T> void __stcs(T* to, T x) { *to = x; }
 // clang-format on
 
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
-inline int atomicAdd(int* sum, int x) { return (*sum += x) - x; }
+inline float __fdividef(float a, float b) { return a / b; }
+template <typename T>
+T atomicAdd(T* sum, T x) {
+  return (*sum += x) - x;
+}
 
 struct Half {
   unsigned short bits;
@@ -206,7 +229,41 @@ unsigned NarrowPair(T, float low, float high) {
   return Round(T(), low) | Round(T(), high) << 16;
 }
 
+template <typename T>
+T Larger(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+template <typename T>
+float HalfOf(unsigned pair, int half) {
+  return Widen(T{static_cast<unsigned short>(pair >> 16 * half)});
+}
+template <typename T>
+unsigned LargerPair(T, unsigned a, unsigned b) {
+  return NarrowPair(T(), Larger(HalfOf<T>(a, 0), HalfOf<T>(b, 0)),
+                    Larger(HalfOf<T>(a, 1), HalfOf<T>(b, 1)));
+}
+template <typename T>
+unsigned GreaterPair(T, unsigned a, unsigned b) {
+  return (HalfOf<T>(a, 0) > HalfOf<T>(b, 0) ? 0xffff : 0) |
+         (HalfOf<T>(a, 1) > HalfOf<T>(b, 1) ? 0xffff0000 : 0);
+}
+inline unsigned MaskIfTagged(unsigned tags, unsigned tag) {
+  return ((tags & 0xffff) == tag ? 0xffff : 0) | (tags >> 16 == tag ? 0xffff0000 : 0);
+}
+inline void AddIfTagged(float* sums, const float* x, unsigned tags, unsigned tag) {
+  if ((tags & 0xffff) == tag) sums[0] += x[0];
+  if (tags >> 16 == tag) sums[1] += x[1];
+}
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned digits) {
+  const auto bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (digits >> 4 * i & 7) & 255) << 8 * i;
+  return picked;
+}
+
 inline float FastSigmoid(float x) { return 1 / (1 + expf(-x)); }
+inline float FastExp2(float x) { return exp2f(x); }
+inline float FastLog2(float x) { return log2f(x); }
 inline float FastDivide(float a, float b) { return a / b; }
 inline float CoarseTanh(float x) { return tanhf(x); }
 inline float RoundToTf32(float x) {
@@ -226,6 +283,7 @@ T* Opaque(T* address) {
 inline void Settle(float&) {}
 inline void PrefetchToL2(const void*) {}
 inline int Increment(int* counter) { return (*counter)++; }
+inline int ReadCount(const int* counter) { return *counter; }
 inline void AwaitCount(const int* counter, int least) {
   while (*counter < least) simulator::Yield();
 }

@@ -10,13 +10,13 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.core import Implementation, arguments, choose
+from jax_cudnn_ops.core import Implementation, arguments
 from jax_cudnn_ops.ops.common import limits
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.common.windows import SAME, Images, Padding, PerAxis, Window, per_axis
 from jax_cudnn_ops.ops.convolution import primitives
-from jax_cudnn_ops.ops.convolution.choice import BACKENDS, Case
+from jax_cudnn_ops.ops.convolution.choice import Case, choose_for
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.pointwise.activation import activate
 
@@ -46,8 +46,8 @@ def conv(
         kernel: `(*window, C_in / groups, C_out)`.
         bias: `(C_out,)`.
         strides: an int, or one for each spatial axis.
-        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, an int, or for each axis an int or a
-            `(low, high)` pair.
+        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, in one dimension `"CAUSAL"`, an int, or for
+            each axis an int or a `(low, high)` pair.
         dilation: the spacing of the kernel's entries, given as `strides` is.
         groups: the number of independent groups of channels.
         residual: an array of the result's shape.
@@ -68,6 +68,9 @@ def conv(
             f"{op}: kernel must have shape (*window, {images.channels} / {groups}, a multiple of "
             f"{groups}) to match x {x.shape} and groups, got {kernel.shape}. {_LAYOUT_HINT}"
         )
+    if isinstance(padding, str):
+        padding = arguments.choice(op, "padding", padding.upper(), (*SAME, "VALID", "CAUSAL"))
+        padding = _causal(shape, dilation) if padding == "CAUSAL" else padding
     window = Window.parse(op, tuple(shape), images.sizes, strides, padding, dilation)
     expected = images.shape(window.output_sizes, features)
     limits.check_growth(op, x, expected, "padding")
@@ -85,7 +88,7 @@ def conv(
     convolution = Convolution(window, groups, arguments.precision(op, precision))
     count = (bias is not None) + (residual is not None)
     case = Case(convolution, math.prod(images.batch), kernel.shape, dtype, addends=count)
-    context = choose(op, implementation, BACKENDS, [x, kernel], case)
+    context = choose_for(op, implementation, [x, kernel], case)
 
     def convolve(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Array:
         kernel = jnp.flip(kernel, range(len(shape))) if flip_kernel else kernel
@@ -145,7 +148,7 @@ def conv_transpose(
     dtype = _result_dtype(x, kernel, bias)
     convolution = Convolution(window, groups, arguments.precision(op, precision))
     case = Case(convolution, math.prod(images.batch), kernel.shape, dtype, is_transposed=True)
-    context = choose(op, implementation, BACKENDS, [x, kernel], case)
+    context = choose_for(op, implementation, [x, kernel], case)
 
     def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
         y = primitives.solve(convolution, dict(w=kernel.astype(dtype), y=x.astype(dtype)), context)
@@ -166,6 +169,15 @@ def _check_operands(
         )
     images = Images.parse(op, "x", x, kernel.ndim - 2, channels_first)
     return x, kernel, images, arguments.integer(op, "groups", groups, minimum=1)
+
+
+def _causal(window: list[int], dilation: Any) -> Padding:
+    if len(window) != 1:
+        raise ValueError(
+            f'conv: padding "CAUSAL" needs a window of one axis, got {tuple(window)}. '
+            "Pass a (low, high) pair for each axis."
+        )
+    return [((window[0] - 1) * per_axis("conv", "dilation", dilation, 1)[0], 0)]
 
 
 def _check_bias(op: str, value: Any, features: int) -> Array | None:

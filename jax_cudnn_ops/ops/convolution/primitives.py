@@ -27,8 +27,8 @@ from jax_cudnn_ops.core import (
 )
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
-from jax_cudnn_ops.ops.convolution import cudnn, reference
-from jax_cudnn_ops.ops.convolution.reference import ROLES, Convolution, by_role
+from jax_cudnn_ops.ops.convolution import cudnn, native, reference
+from jax_cudnn_ops.ops.convolution.reference import IDENTITY, ROLES, Convolution, by_role
 from jax_cudnn_ops.ops.pointwise.activation import activate, activation_tangent
 
 
@@ -50,7 +50,7 @@ def fused(
 
 
 _SOLVERS = [Backend("cudnn", run) for run in (cudnn.solve_stem, cudnn.solve)]
-_solve = Op("convolution", reference.solve, _SOLVERS)
+_solve = Op("convolution", reference.solve, [Backend("native", native.solve), *_SOLVERS])
 
 
 def _product_rule(
@@ -114,32 +114,64 @@ def _unfused(
 
 
 _FUSERS = [Backend("cudnn", run) for run in (cudnn.solve_stem, cudnn.solve_fused, _unfused)]
-_fused = Op("fused_convolution", functools.partial(_unfused, XLA), _FUSERS)
+_NATIVE = Backend("native", native.solve_fused)
+_fused = Op("fused_convolution", functools.partial(_unfused, XLA), [_NATIVE, *_FUSERS])
 _fused.def_transpose_through(_unfused)
+
+
+def _and_argument(context: Context, *operands: Array, function: Activation, **params: Any) -> Any:
+    argument = _unfused(context, *operands, function=IDENTITY, **params)
+    return activate(function, [argument], argument.dtype, XLA), argument
+
+
+# Our kernel can also store the activation's argument, which the slope needs.
+_fused_and_argument = Op(
+    "fused_convolution_and_argument",
+    functools.partial(_and_argument, XLA),
+    [
+        Backend("native", functools.partial(native.solve_fused, keeps_argument=True)),
+        Backend("cudnn", _and_argument),
+    ],
+)
+
+
+def _tangent(y: Array, at: Array, operands: Any, tangents: Any, **params: Any) -> Array:
+    """dy = f'(at) (conv(dx, w) + conv(x, dw) + db)."""
+    context = params["context"]
+    terms = _product_rule(params["conv"], by_role("y", operands[:2]), tangents[:2], context)
+    terms += tangents[2:]
+    return activation_tangent(params["function"], y, [at], terms, context.if_cudnn_is_required)
 
 
 @_fused.def_value_and_jvp
 def _fused_jvp(operands: Any, tangents: Any, *, context: Context, **params: Any) -> Any:
-    """dy = f'(y) (conv(dx, w) + conv(x, dw) + db), where `y` gives the slope. Else it unfuses."""
-    conv, function = params["conv"], params["function"]
-    if not function.is_read_off_its_result:
+    if params["function"].is_read_off_its_result:
+        y = at = saveable(_fused(*operands, context=context, **params), context)
+    elif context.backend == "native":
+        y, at = saveable(_fused_and_argument(*operands, context=context, **params), context)
+    else:
         return jvp_of(functools.partial(_unfused, context, **params), operands, tangents)
-    y = saveable(_fused(*operands, context=context, **params), context)
-    terms = _product_rule(conv, by_role("y", operands[:2]), tangents[:2], context)
-    terms += tangents[2:]
-    return y, activation_tangent(function, y, [y], terms, context.if_cudnn_is_required)
+    return y, _tangent(y, at, operands, tangents, context=context, **params)
 
 
-def _fused_batch(x: Array, w: Array, *addends: Array, context: Context, **params: Any) -> Array:
+@_fused_and_argument.def_value_and_jvp
+def _and_argument_jvp(operands: Any, tangents: Any, *, context: Context, **params: Any) -> Any:
+    return jvp_of(functools.partial(_and_argument, context, **params), operands, tangents)
+
+
+def _fused_batch(
+    op: Op, unfused: Any, x: Array, w: Array, *addends: Array, context: Context, **params: Any
+) -> Any:
     operands = (x, w, *addends)
     (size,) = jnp.broadcast_shapes(*(a.shape[:1] for a in operands))
     residual = (*x.shape[:2], *params["conv"].window.output_sizes, w.shape[-1])
     if len(w) == 1 and all(a.shape == residual or a.size == w.shape[-1] for a in addends):
-        y = _fused(*(lax.collapse(a, 0, 2) for a in operands), context=context, **params)
-        return y.reshape(*x.shape[:2], *y.shape[1:])
+        results = op(*(lax.collapse(a, 0, 2) for a in operands), context=context, **params)
+        return jax.tree.map(lambda y: y.reshape(*x.shape[:2], *y.shape[1:]), results)
     axes = [0 if len(a) == size else None for a in operands]
     mapped = (a[0] if axis is None else a for a, axis in zip(operands, axes, strict=True))
-    return jax.vmap(functools.partial(_unfused, context, **params), axes)(*mapped)
+    return jax.vmap(functools.partial(unfused, context, **params), axes)(*mapped)
 
 
-_fused.def_batch(_fused_batch, broadcasts=True)
+for _op, _expansion in [(_fused, _unfused), (_fused_and_argument, _and_argument)]:
+    _op.def_batch(functools.partial(_fused_batch, _op, _expansion), broadcasts=True)

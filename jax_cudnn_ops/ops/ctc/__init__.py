@@ -1,1 +1,1 @@
-"""Connectionist temporal classification."""
+"""Speech: connectionist temporal classification, and the transducer."""

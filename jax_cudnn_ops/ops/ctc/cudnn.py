@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import FLOAT32, FLOAT64, Context, UnsupportedError
+from jax_cudnn_ops.core import FLOAT32, FLOAT64, Context, CustomVjp, Saved, UnsupportedError
+from jax_cudnn_ops.ops.ctc import reference
 from jax_cudnn_ops.ops.ctc.reference import NEVER
 from jax_cudnn_ops.runtime import Step, View, custom_call, kernels, map_items
 
@@ -20,15 +21,11 @@ _SHORTEST_PADDING = 16  # With labels padded to under 5, cuDNN writes past its s
 _SMALLEST_LOG_PROB = -60.0  # cuDNN takes exponentials in float32, which end near -87.
 
 
-def loss(context: Context, *operands: Array, blank: int) -> Array:
-    return loss_and_gradient(context, *operands, blank=blank)[0]
-
-
-def loss_and_gradient(
-    context: Context, logits: Array, is_frame: Array, labels: Array, *, blank: int
+def _forward(
+    context: Context, logits: Array, is_frame: Array, labels: Array, *, training: bool, blank: int
 ) -> list[Array]:
-    """Each label is padded with blanks, holds only other classes, and fits its frames."""
-    (batch, frames, _), length = logits.shape, labels.shape[1]
+    """cuDNN gives the losses and their gradient in one call, so that is the residual."""
+    frames, length = logits.shape[1], labels.shape[1]
     if logits.dtype == FLOAT64:
         raise UnsupportedError("cuDNN has no float64 CTC loss")
     if length > _LONGEST_LABEL or frames > _MOST_FRAMES:
@@ -44,8 +41,20 @@ def loss_and_gradient(
         functools.partial(_group, blank=blank),
         [logits, is_frame, labels],
         _workspace_floats(frames, length + 1, max(length, _SHORTEST_PADDING)),
-        shards=context.shards(batch),
     )
+
+
+def _backward(context: Context, saved: Saved, dy: Array, *, blank: int) -> list[Any]:
+    logits, is_frame, _ = saved.operands
+    gradient = jnp.where(is_frame[..., None], saved.residuals * dy[:, None, None], 0)
+    return [gradient.astype(logits.dtype), None, None]
+
+
+def _residuals(operands: Any, losses: Array, *, blank: int) -> Array:
+    return reference.loss_and_gradient(*operands, blank=blank)[1]
+
+
+loss = CustomVjp("cudnn", "ctc_loss", reference.loss, _forward, _backward, _residuals)
 
 
 def _group(logits: Array, is_frame: Array, labels: Array, *, blank: int) -> list[Array]:
@@ -65,6 +74,7 @@ def _group(logits: Array, is_frame: Array, labels: Array, *, blank: int) -> list
     logits = logits.astype(FLOAT32)
     scores = _pick(logits, frame_at_place, class_of_symbol, -jnp.inf)
     normalisers = jax.nn.logsumexp(logits, 2)
+    normalisers = jnp.where(normalisers == jnp.inf, jnp.nan, normalisers)  # As in a softmax.
     used_normalisers = jax.nn.logsumexp(scores, 2)
     is_placed = frame_at_place < frames
     # With no symbol left in a frame, its loss comes from the normalisers.

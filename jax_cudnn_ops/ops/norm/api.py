@@ -26,6 +26,7 @@ def batch_norm(
     residual: ArrayLike | None = None,
     activation: str | None = None,
     axis_name: Any = None,
+    mask: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array, Array]:
     """Normalises by the batch's statistics. Returns `y`, the mean and the biased variance.
@@ -41,18 +42,25 @@ def batch_norm(
         residual: of the shape of `x`.
         activation: a name that `jco.activation` takes.
         axis_name: axes of `shard_map` or `vmap` over which the batch is spread.
+        mask: broadcasts to `x`. The statistics come from where it is true, and are NaN if it never
+            is. All of `x` is normalised by them.
 
     Examples:
         >>> y, mean, var = jco.batch_norm(jnp.array([[1.0], [5.0]]), epsilon=0)
         >>> print(y[:, 0], mean, var)
         [-1.  1.] [3.] [4.]
+        >>> x, mask = jnp.array([[1.0], [5.0], [9.0]]), [[True], [True], [False]]
+        >>> print(jco.batch_norm(x, mask=mask, epsilon=0)[0][:, 0])
+        [-1.  1.  3.]
     """
     call = NormCall.parse("batch_norm", x, axis, scale, bias, epsilon, residual, activation)
-    context = choose(call.op, implementation, backends.BATCH, [call.x], call, axis_name)
+    call = call.with_mask(mask)
+    context = choose(call.op, implementation, backends.BATCH, [call.x], call)
+    can_run = context.backend == "native" or (axis_name is None and mask is None)
 
     def run(call: NormCall) -> tuple[Array, Array, Array]:
-        if axis_name is None and call.is_one_primitive(context):
-            y, *statistics = call.as_matrix(backends.batch_norm, context)
+        if can_run and call.is_one_primitive(context):
+            y, *statistics = call.as_matrix(backends.batch_norm, context, axis_name)
         else:
             y, *statistics = call.composed(call.other_axes, context, spread=Spread(axis_name))
         mean, variance = (lax.stop_gradient(s).reshape(call.feature_shape) for s in statistics)
@@ -134,15 +142,20 @@ def instance_norm(
     *,
     axis: int = -1,
     epsilon: ArrayLike = 1e-6,
+    activation: str | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Normalises each channel of each item of `x (N, ..., C)`. `scale` and `bias` are `(C,)`.
+    """Normalises each channel of each item of `x (N, ..., C)`.
+
+    Then it applies `scale`, `bias` and the activation. The first two are `(C,)`, or `(N, C)` to
+    give every item its own.
 
     Examples:
         >>> print(jco.instance_norm(jnp.array([[[1.0], [5.0]]]), epsilon=0)[0, :, 0])
         [-1.  1.]
     """
-    call = NormCall.parse_items("instance_norm", x, axis, scale, bias, epsilon)
+    op = "instance_norm"
+    call = NormCall.parse_items(op, x, axis, scale, bias, epsilon, activation=activation)
     groups = jax.core.max_dim(1, *call.feature_shape)
     return _over_groups(call, groups, implementation, lambda x: x)
 
@@ -160,7 +173,8 @@ def group_norm(
 ) -> Array:
     """Normalises each group of adjacent channels of each item of `x (N, ..., C)`.
 
-    Then it applies `scale (C,)`, `bias (C,)` and the activation.
+    Then it applies `scale`, `bias` and the activation. The first two are `(C,)`, or `(N, C)` to
+    give every item its own.
 
     Examples:
         >>> print(jco.group_norm(jnp.array([[1.0, 5.0, 8.0, 6.0]]), 2, epsilon=0))

@@ -1,7 +1,6 @@
 """Each norm's list of backends, the rules that pass over them, and its primitive."""
 
 import math
-from typing import Any
 
 from jax_cudnn_ops.core import FLOAT64, Backend, BatchOp, Need
 from jax_cudnn_ops.ops.common import elementwise, sizes
@@ -9,10 +8,8 @@ from jax_cudnn_ops.ops.norm import cudnn, native_batch, native_group, reference
 from jax_cudnn_ops.ops.norm.call import NormCall
 
 
-def _unsupported(call: NormCall, axis_name: Any = None) -> str | None:
-    if not isinstance(call.epsilon, float):
-        return "the kernel takes epsilon as a constant"
-    return None if axis_name is None else "statistics do not cross an axis_name"
+def _unsupported(call: NormCall) -> str | None:
+    return None if isinstance(call.epsilon, float) else "the kernel takes epsilon as a constant"
 
 
 def _slower_kernel(call: NormCall, fused: bool) -> str | None:
@@ -24,9 +21,13 @@ def _slower_kernel(call: NormCall, fused: bool) -> str | None:
     return sizes.too_few(call.x.size, 22)
 
 
-def _slower_batch(call: NormCall, axis_name: Any) -> str | None:
+def _slower_batch(call: NormCall) -> str | None:
     if math.prod(call.feature_shape) % 8 or call.x.dtype == FLOAT64:
         return "XLA is faster in float64, or unless the channels number a multiple of 8"
+    if call.mask is not None and call.mask.shape[-1] > 1:
+        return "XLA can fuse a mask that differs among the channels"
+    if call.function.kind not in ("identity", "relu"):
+        return "the kernel fuses no activation but a relu"
     return _slower_kernel(call, call.function.kind == "relu")
 
 

@@ -6,10 +6,11 @@
 // to the start: they begin on what the last op left in L2, and leave there what the second launch
 // reads first.
 //
-// Constants: kPixels, kChannels, kSplits, kDepth (a thread's pixels in a tile), kRelu
+// Constants: kPixels, kChannels, kSplits, kDepth (a thread's pixels in a tile). A kernel that reads
+// bits has kRelu, or kHasMask and kMaskStride (the elements for each byte of the mask).
 #include "ops/norm/tile.cuh"
 
-static_assert(kWidth == 8, "a thread's bits of the relu's mask make one byte");
+static_assert(kWidth == 8, "a thread's bits of the relu or the mask make one byte");
 
 constexpr int kChannelTiles = CeilDiv(kChannels, kTileChannels), kTilePixels = kRows * kDepth;
 constexpr int kTiles = CeilDiv(kPixels, kTilePixels);
@@ -58,7 +59,16 @@ void Report(const ChannelSums& shared, Tensor<Wide> first, Tensor<Wide> second) 
   }
 }
 
-// A bit for each of this thread's channels that passed the relu, if there is one.
-unsigned ReadMask(Tensor<const unsigned char> mask, long long at) {
-  return kRelu ? __ldg(mask + at / kWidth) : 0xff;
+// A bit for each of this thread's channels. All are set unless the array `exists`.
+template <bool exists, int stride = kWidth>
+unsigned ReadBits(Tensor<const unsigned char> bits, long long at) {
+  if (!exists) return 0xff;
+  const unsigned byte = __ldg(bits + static_cast<unsigned long long>(at) / stride);
+  // Where a byte stands for a whole pixel, the compiler should see that its bits are alike.
+  return stride == kWidth ? byte : byte ? 0xff : 0;
+}
+
+// A NaN or an infinity that the mask leaves out has no derivative, and spoils no sum.
+bool IsSpared(unsigned counted, int i, Wide distance) {
+  return !(counted >> i & 1) && !isfinite(distance);
 }

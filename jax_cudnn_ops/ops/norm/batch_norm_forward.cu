@@ -1,10 +1,10 @@
-// `y = relu((x - shift) * gain + lift + residual)`, and if kKeepsMask a bit for each `y > 0`.
+// `y = relu((x - shift) * gain + lift + residual)`, and if kKeepsBits a bit for each `y > 0`.
 #include "ops/norm/batch_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     batch_norm_forward(Tensor<const T> x, Tensor<const T> residual, Tensor<const Wide> shifts,
                        Tensor<const Wide> gains, Tensor<const Wide> lifts, Tensor<T> y,
-                       Tensor<unsigned char> mask) {
+                       Tensor<unsigned char> bits) {
   const auto shift = Own(shifts), gain = Own(gains), lift = Own(lifts);
   struct Inputs {
     Pixel x, residual;
@@ -26,6 +26,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
       passed |= (results[i] > 0) << i;
     }
     Store(y + at, Pack<T>(results));
-    if (kKeepsMask) mask[at / kWidth] = passed;
+    if (kKeepsBits) bits[at / kWidth] = passed;
   });
 }

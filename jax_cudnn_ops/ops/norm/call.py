@@ -21,14 +21,14 @@ from jax_cudnn_ops.core import (
     sharding,
 )
 from jax_cudnn_ops.ops.common.activations import Activation
-from jax_cudnn_ops.ops.common.shapes import kept
-from jax_cudnn_ops.ops.norm import reference
+from jax_cudnn_ops.ops.common.shapes import kept, with_rank
+from jax_cudnn_ops.ops.norm import reference, stepwise
 from jax_cudnn_ops.ops.norm.moments import Axes
 from jax_cudnn_ops.ops.norm.reference import Norm
 from jax_cudnn_ops.ops.norm.rescale import rescale
 from jax_cudnn_ops.ops.pointwise.activation import activate
 
-_ARRAYS = ("x", "scale", "bias", "residual", "mean", "var")
+_ARRAYS = ("x", "scale", "bias", "residual", "mask", "mean", "var")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,7 @@ class NormCall:
     scale: Array | None = None
     bias: Array | None = None
     residual: Array | None = None
+    mask: Array | None = None
     mean: Any = None
     var: Any = None
 
@@ -57,6 +58,7 @@ class NormCall:
         epsilon: Any,
         residual: Any = None,
         activation: Any = None,
+        per_item: bool = False,
     ) -> "NormCall":
         x = arguments.inexact(arguments.real(op, "x", x))
         if residual is not None:
@@ -71,7 +73,8 @@ class NormCall:
         epsilon = epsilon if isinstance(epsilon, float) else epsilon.astype(accumulator(x.dtype))
         call = cls(op, x, features, epsilon, Activation.after(op, activation), residual=residual)
         given = {"scale": scale, "bias": bias}
-        return call.with_parameters(**{k: value for k, value in given.items() if value is not None})
+        given = {name: value for name, value in given.items() if value is not None}
+        return call.with_parameters(per_item=per_item, **given)
 
     @classmethod
     def parse_items(cls, op: str, x: Any, axis: Any, *rest: Any, **named: Any) -> "NormCall":
@@ -82,7 +85,7 @@ class NormCall:
                 f"{op}: the channel axis must follow the batch axis, got axis {axis} of x {shape}. "
                 "Add a batch axis with x[None], or pass another axis."
             )
-        return cls.parse(op, x, axis, *rest, **named)
+        return cls.parse(op, x, axis, *rest, **named | {"per_item": True})
 
     @property
     def feature_shape(self) -> Shape:
@@ -96,17 +99,33 @@ class NormCall:
     def addends(self) -> list[Array]:
         return [a for a in (self.bias, self.residual) if a is not None]
 
-    def with_parameters(self, **values: Any) -> "NormCall":
+    def with_parameters(self, *, per_item: bool = False, **values: Any) -> "NormCall":
+        """If they may be `per_item`, they may also span the batch."""
+        shapes = [self.feature_shape]
+        shapes += [(items, *self.feature_shape) for items in (self.x.shape[0], 1) if per_item]
         for name, value in values.items():
             array = arguments.real(self.op, name, value)
-            if array.shape != self.feature_shape:
+            if array.shape not in shapes:
                 raise ValueError(
-                    f"{self.op}: {name} must have shape {self.feature_shape} to match axes "
-                    f"{self.features} of x {self.x.shape}, got {array.shape}. "
+                    f"{self.op}: {name} must have shape {' or '.join(map(str, shapes[:2]))} to "
+                    f"match axes {self.features} of x {self.x.shape}, got {array.shape}. "
                     "Pass one value for each channel, and check where the channels lie."
                 )
-            values[name] = jnp.expand_dims(array.astype(accumulator(self.x.dtype)), self.other_axes)
+            missing = self.other_axes[array.ndim - len(self.features) :]
+            values[name] = jnp.expand_dims(array.astype(accumulator(self.x.dtype)), missing)
         return dataclasses.replace(self, **values)
+
+    def with_mask(self, value: Any) -> "NormCall":
+        if value is None:
+            return self
+        mask = arguments.mask(self.op, "mask", value)
+        pairs = zip(reversed(mask.shape), reversed(self.x.shape), strict=False)
+        if mask.ndim > self.x.ndim or any(size not in (1, whole) for size, whole in pairs):
+            raise ValueError(
+                f"{self.op}: mask must broadcast to the shape of x {self.x.shape}, got "
+                f"{mask.shape}. Give it an axis of size 1 for the channels, as in mask[..., None]."
+            )
+        return dataclasses.replace(self, mask=with_rank(mask, self.x.ndim))
 
     def map(self, f: Callable[[Array], Array]) -> "NormCall":
         return dataclasses.replace(self, **jax.tree.map(f, self._arrays()))
@@ -133,30 +152,49 @@ class NormCall:
     def composed(self, axes: Axes, context: Context, **keywords: Any) -> tuple[Array, Array, Array]:
         context = context.if_cudnn_is_required
         keywords |= dict(epsilon=self.epsilon, function=self.function, context=context)
+        if self.mask is not None:
+            scale, bias = self._scale_and_bias()
+            operands = scale, bias, self.residual, self.mask
+            return reference.normalise_under_mask(self.x, axes, *operands, **keywords)
         return reference.normalise(self.x, axes, self.scale, self.addends, **keywords)
 
     def rescale(self, x: Array, mean: Array, factor: Array, context: Context) -> Array:
         factor = factor if self.scale is None else factor * self.scale
         return rescale(x, mean, factor, self.addends, self.function, x.dtype, context)
 
-    def as_matrix(self, op: BatchOp, context: Context) -> tuple[Array, Array, Array]:
+    def as_matrix(
+        self, op: BatchOp, context: Context, axis_name: Any = None
+    ) -> tuple[Array, Array, Array]:
         """Returns `y`, the mean and the variance, by way of a matrix with a column a feature."""
         order, channels = [*self.other_axes, *self.features], math.prod(self.feature_shape)
         kind = op.name.removesuffix("_norm")
         spare = -channels % 8 if kind == "batch" else 0
 
-        def arrange(x: Array) -> Array:
+        def arrange(x: Array, filler: bool = False) -> Array:
             matrix = x.transpose(order).reshape(-1, channels)
-            return jnp.pad(matrix, [(0, 0), (0, spare)]) if spare else matrix
+            return (
+                jnp.pad(matrix, [(0, 0), (0, spare)], constant_values=filler) if spare else matrix
+            )
+
+        def arrange_mask(mask: Array) -> Array:
+            if any(mask.shape[axis] > 1 for axis in self.features):
+                return arrange(jnp.broadcast_to(mask, self.x.shape), True)
+            return jnp.broadcast_to(mask, kept(self.x.shape, self.features)).reshape(-1, 1)
 
         relu = kind == "batch" and self.function.kind == "relu"
         residual = self.residual if relu else None  # Only a relu takes it into the kernel.
         operands = jax.tree.map(arrange, (self.x, *self._scale_and_bias(), residual))
         sizes = [self.x.shape[axis] for axis in self.other_axes[1:] if kind == "batch"]
         norm = Norm(kind, float(self.epsilon), relu, (math.prod(sizes[:-1]), math.prod(sizes[-1:])))
-        rows = None if kind == "batch" else 0
-        axes = BatchAxes((rows, None, None, None), rows)
-        results = op(*operands, context=context, axes=axes, norm=norm)
+        if self.mask is None and axis_name is None:
+            rows = None if kind == "batch" else 0
+            axes = BatchAxes((rows, None, None, None), rows)
+            results = op(*operands, context=context, axes=axes, norm=norm)
+        else:
+            operands += (jax.tree.map(arrange_mask, self.mask),)
+            results = stepwise.batch_norm(
+                *operands, context=context, norm=norm, axis_name=axis_name
+            )
         y, mean, _, variance = (a[..., :channels] for a in results)
         y = y.reshape([self.x.shape[axis] for axis in order]).transpose(np.argsort(order))
         if not relu:
@@ -169,9 +207,10 @@ class NormCall:
         (band,) = self.features
         x = jnp.moveaxis(self.x, band, -1)
         pixels = x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])
-        operands = pixels, *(a.ravel() for a in self._scale_and_bias())
+        parameters = [a.reshape(len(a), x.shape[-1]) for a in self._scale_and_bias()]
+        axes = BatchAxes((0, *(None if len(a) == 1 else 0 for a in parameters)))
         params = dict(num_groups=num_groups, epsilon=self.epsilon, function=self.function)
-        y = op(*operands, context=context, axes=BatchAxes((0, None, None)), **params)
+        y = op(pixels, *parameters, context=context, axes=axes, **params)
         return jnp.moveaxis(y.reshape(x.shape), -1, band)
 
     def _scale_and_bias(self) -> list[Array]:

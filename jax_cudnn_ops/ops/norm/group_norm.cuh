@@ -1,157 +1,219 @@
-// Group norm of (batch, pixels, channels), which reads each input from memory once.
+// Group norm of (batch, pixels, channels), which reads each input from memory about once.
 //
-// A part is kTileChannels channels of one item, in whole groups, and is cut into tiles of pixels. A
-// block first takes sums over one tile, and the block that finishes a part merges its sums. Then it
-// normalises the tile that came kLag places earlier, whose part is done and still in L2.
+// A part is kTileChannels channels of one item, in whole groups. Its pixels are cut into kSlices
+// slices, one for each block. A block takes sums over its slice from the end to the start, waits
+// for the others' sums, and then normalises the slice from the start. It still has the first pixels
+// in its registers, and most of the rest are still in L2.
 //
-// Constants: kActivation, kCoef, kEpsilon; kBatch, kPixels, kChannels, kGroupSize; kDepth (a
-// thread's pixels), kLag
+// Constants: kActivation, kCoef, kEpsilon; kPixels, kChannels, kGroupSize; kScaleStride and
+// kBiasStride (between items); kSlices, kSlicePixels; kDepth (the pixels in a thread's registers),
+// kResidentBlocks
 #include "ops/common/activations.cuh"
 #include "ops/norm/tile.cuh"
 
-constexpr int kTilePixels = kRows * kDepth;
-constexpr int kChannelTiles = kChannels / kTileChannels,
-              kTilesPerPart = CeilDiv(kPixels, kTilePixels);
-constexpr int kTiles = kBatch * kChannelTiles * kTilesPerPart;
+constexpr int kChannelTiles = kChannels / kTileChannels, kGroups = kTileChannels / kGroupSize;
+constexpr int kSteps = CeilDiv(kSlicePixels, kRows);  // A thread takes a pixel in each.
+constexpr long long kStep = 1LL * kRows * kChannels;
 constexpr Wide kGroupElements = Wide(kPixels) * kGroupSize;
-// So a block waits only for those that started before it, and cannot wait for ever.
-static_assert(kLag >= kTilesPerPart - 1);
+
+// A thread's channels lie in runs of so many that share a group.
+constexpr int kRun = Least(kWidth, kGroupSize & -kGroupSize), kRuns = kWidth / kRun;
 
 // The mean is `shift + offset`. In one number it would round away the spread of data far from zero.
 struct Statistics {
   Wide shift, offset, inverse_deviation;
 };
 
-using Pixels = Vector<T, kWidth>[kDepth];
+struct alignas(2 * sizeof(Wide)) Pair {
+  Pair operator+(const Pair& other) const { return {first + other.first, second + other.second}; }
 
-struct Shared : ChannelSums {
-  int ticket;
-  bool is_last;
+  Wide first, second;
 };
 
-// The group of the `i`th of a thread's channels. Where all share one, the compiler sees that.
-int GroupOf(int first, int i) {
-  return (kGroupSize % kWidth == 0 ? first : first + i) / kGroupSize;
-}
-
-// Turns the sums of a group's channels into a mean of its elements.
-Wide GroupMean(const Shared& shared, int which, int group) {
-  Wide sum = 0;
-#pragma unroll 8
-  for (int i = 0; i < kGroupSize; ++i) sum += shared.sums[which][group * kGroupSize + i];
-  return sum / kGroupElements;
-}
-
-// The two sums of each channel of each tile, on their way to the block that merges them.
-struct TileSums {
-  Vector<Wide, kWidth> Read(int which) const {
-    return reinterpret_cast<const Vector<Wide, kWidth>&>(at[which][Column()]);
-  }
-
-  Wide at[2][kTileChannels];
+// This block's.
+struct Part {
+  static int Number() { return blockIdx.x / kSlices; }
+  static long long Item() { return Number() / kChannelTiles; }
+  static int FirstChannel() { return Number() % kChannelTiles * kTileChannels; }
+  static long long FirstGroup() { return 1LL * Number() * kGroups; }
 };
 
-struct Tile {
-  explicit Tile(int number) : part(number) {
-    index = TakeDigit<kTilesPerPart>(part);
-    item = part;
-    first_channel = kTileChannels * TakeDigit<kChannelTiles>(item);
+// The group, among the part's, of a thread's run.
+int GroupOf(int run) { return (Column() + run * kRun) / kGroupSize; }
+
+struct Slice {
+  int Pixels() const { return min(kSlicePixels, kPixels - index * kSlicePixels); }
+  int Steps(int row) const { return (Pixels() - row + kRows - 1) / kRows; }
+  int OwnSteps() const { return HasRow() ? Steps(Row()) : 0; }
+
+  // Where this thread's pixel lies in the arrays.
+  long long At(int step) const {
+    const long long first = Part::Item() * kPixels + index * kSlicePixels + Row();
+    return first * kChannels + Part::FirstChannel() + Column() + step * kStep;
   }
 
-  static int CountPixels(int index) {
-    return kPixels % kTilePixels == 0 || index < kTilesPerPart - 1 ? kTilePixels
-                                                                   : kPixels % kTilePixels;
-  }
-
-  int Channel() const { return first_channel + Column(); }
-  long long Group(int i) const {
-    return 1LL * item * (kChannels / kGroupSize) + GroupOf(Channel(), i);
-  }
-  long long FirstGroup() const { return 1LL * part * (kTileChannels / kGroupSize); }
-
-  // Calls `use(i, at)` for each of this thread's pixels, with its index in the arrays.
-  template <typename Use>
-  void ForEachPixel(Use use) const {
-    const long long first = 1LL * item * kPixels + index * kTilePixels + Row();
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (HasRow() && (kPixels % kTilePixels == 0 || i * kRows + Row() < CountPixels(index))) {
-        use(i, (first + i * kRows) * kChannels + Channel());
-      }
-    }
-  }
-
-  template <Reuse reuse>
-  void Fetch(const T* from, Pixels& to) const {
-    ForEachPixel([&](int i, long long at) { to[i] = Load<kWidth, reuse>(from + at); });
-  }
-
-  int part, index, item, first_channel;
+  int index;
 };
+
+Slice OwnSlice() { return {int(blockIdx.x % kSlices)}; }
 
 // A thread's channels before the activation: `(x - shift) * gain + lift`.
 struct Affine {
-  Affine(const Tile& tile, const Statistics* statistics, const Wide* scale, const Wide* bias) {
-    const auto scales = Load<kWidth>(scale + tile.Channel());
-    const auto biases = Load<kWidth>(bias + tile.Channel());
+  Affine(const Statistics* of_part, const Wide* scale, const Wide* bias) {
+    const int channel = Part::FirstChannel() + Column();
+    const auto scales = Load<kWidth>(scale + Part::Item() * kScaleStride + channel);
+    const auto biases = Load<kWidth>(bias + Part::Item() * kBiasStride + channel);
     for (int i = 0; i < kWidth; ++i) {
-      const Statistics group = statistics[tile.Group(i)];
-      shift[i] = group.shift;
+      const Statistics group = of_part[GroupOf(i / kRun)];
+      shift[i / kRun] = group.shift;
       gain[i] = group.inverse_deviation * scales[i];
       lift[i] = biases[i] - group.offset * gain[i];
     }
   }
 
+  Wide Distance(int i, T x) const { return Widen(x) - shift[i / kRun]; }
   ValueAndSlope<Wide> Activated(int i, Wide distance) const {
     return Activate<kActivation>(distance * gain[i] + lift[i], Wide(kCoef));
   }
 
-  Channels shift, gain, lift;
+  Wide shift[kRuns];
+  Channels gain, lift;
 };
 
-// The work of a block. `sum(tile)` fills `shared.sums`, and `merge(tile, sums)` gets those of a
-// whole part. `sum` and `apply(tile)` find the tile's `inputs` in `pixels`. `counters` starts as
-// zeros, one for the tickets and one for each part.
-template <int n, typename Sum, typename Merge, typename Apply>
-void InTwoPasses(Shared& shared, int* counters, Wide* scratch, const T* const (&inputs)[n],
-                 Pixels (&pixels)[n], Sum sum, Merge merge, Apply apply) {
-  // Unlike `blockIdx`, tickets are sure to follow the order in which blocks start.
-  if (threadIdx.x == 0) shared.ticket = atomicAdd(counters, 1);
-  __syncthreads();
-  const int ticket = shared.ticket;
-  int* const done = counters + 1;
+// Passes twice over a slice of each of `n` inputs, kDepth steps at a time. The second pass begins
+// with the steps that the first leaves in `held`.
+template <int n>
+struct Reader {
+  // The step that starts the last turn.
+  static constexpr int kLast = (kSteps - 1) / kDepth * kDepth;
 
-  if (ticket < kTiles) {
-    const Tile tile(ticket);
-    TileSums* const sums = reinterpret_cast<TileSums*>(scratch) + tile.part * kTilesPerPart;
-    constexpr Reuse kReuse = kLag ? Reuse::kLikely : Reuse::kNever;
-    for (int i = 0; i < n; ++i) tile.Fetch<kReuse>(inputs[i], pixels[i]);
-    sum(tile);
-    for (int i = threadIdx.x; i < 2 * kTileChannels; i += kThreads) {
-      sums[tile.index].at[i / kTileChannels][i % kTileChannels] =
-          shared.sums[i / kTileChannels][i % kTileChannels];
+  template <Reuse reuse>
+  void Fetch(Slice slice, int first) {
+    for (int input = 0; input < n; ++input) {
+      const T* const from = Opaque(inputs[input] + slice.At(first));
+      ForEach(slice.OwnSteps() - first,
+              [&](int i) { held[i][input] = Load<kWidth, reuse>(from + i * kStep); });
     }
-    __syncthreads();
-    if (threadIdx.x == 0) shared.is_last = Increment(done + tile.part) == kTilesPerPart - 1;
-    __syncthreads();
-    if (shared.is_last) {
-      merge(tile, sums);
+  }
+
+  // Calls `use(pixels)` with a pixel of each input. A thread's loads start together.
+  template <typename Use>
+  void FirstPass(Slice slice, Use use) {
+#pragma unroll 1
+    for (int first = kLast; first >= 0; first -= kDepth) {
+      first > 0 ? Fetch<Reuse::kLikely>(slice, first) : Fetch<Reuse::kNever>(slice, first);
+      ForEach(slice.OwnSteps() - first, [&](int i) { use(held[i]); });
+    }
+  }
+
+  // Fills this block's slice of `output`, where `compute(pixels, i)` gives a pixel's `i`th channel.
+  template <typename Compute>
+  void SecondPass(T* output, Compute compute) {
+    const Slice slice = OwnSlice();
+#pragma unroll 1
+    for (int first = 0; first <= kLast; first += kDepth) {
+      if (first > 0) Fetch<Reuse::kNever>(slice, first);
+      T* const to = Opaque(output + slice.At(first));
+      ForEach(slice.OwnSteps() - first, [&](int i) {
+        Channels results;
+        for (int channel = 0; channel < kWidth; ++channel)
+          results[channel] = compute(held[i], channel);
+        Store<Reuse::kNever>(to + i * kStep, Pack<T>(results));
+      });
+    }
+  }
+
+  template <typename Use>
+  static void ForEach(int count, Use use) {
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      if (i < count) use(i);
+    }
+  }
+
+  const T* inputs[n];
+  Vector<T, kWidth> held[kDepth][n];
+};
+
+// Calls `finish(column, sum)` once for each column, with the sum of `term(column, i)` in a fixed
+// order. All threads call it.
+template <int columns, int terms, typename Term, typename Finish>
+void Reduce(Term term, Finish finish) {
+  using Sum = decltype(term(0, 0));
+  constexpr int kSharers = [] {
+    int lanes = 1;
+    while (lanes < Least(kWarp, terms) && 2 * lanes * columns <= kThreads) lanes *= 2;
+    return lanes;
+  }();
+  for (int first = 0; first < columns; first += kThreads / kSharers) {
+    const int column = first + threadIdx.x / kSharers, lane = threadIdx.x % kSharers;
+    Sum sum = {};
+    if (column < columns) {
+#pragma unroll 16
+      for (int i = lane; i < terms; i += kSharers) sum = sum + term(column, i);
+    }
+    for (int distance = 1; distance < kSharers; distance *= 2) {
+      struct Numbers {
+        Wide at[sizeof(Sum) / sizeof(Wide)];
+      } other = BitCast<Numbers>(sum);
+      for (Wide& x : other.at) x = __shfl_xor_sync(kAllLanes, x, distance);
+      sum = sum + BitCast<Sum>(other);
+    }
+    if (column < columns && lane == 0) finish(column, sum);
+  }
+}
+
+// How the blocks of a part hand each other a `Pair` for each group.
+//
+// Nothing promises that they all run at once. So one that has waited for long takes the sums of a
+// slice whose block has not started. Only a block that runs holds a claim, and it never waits while
+// it does, so every wait ends. The late block repeats those sums to fill its registers, and writes
+// the same bits over a report that others may be reading.
+struct Team {
+  // `counters` starts as zeros. A part has one for its finished slices, and a claim on each.
+  Team(int* counters, Wide* scratch)
+      : done(counters + 1LL * Part::Number() * (kSlices + 1)),
+        reports(reinterpret_cast<Pair*>(scratch) + Part::FirstGroup() * kSlices) {}
+
+  Pair& Report(int group, int slice) const { return reports[group * kSlices + slice]; }
+
+  // Has `sum(slice)` called for every slice by some block, and for this block's own last. `next`
+  // lies in shared memory, and `sum` has a barrier.
+  template <typename Sum>
+  void SumAll(int& next, Sum sum) const {
+    const int own = OwnSlice().index;
+    bool has_claim = kSlices > 1 && threadIdx.x == 0 && Claim(own);
+    for (int slice = own;; slice = next < 0 ? own : next) {
+      sum(Slice{slice});
       __syncthreads();
-      if (threadIdx.x == 0) Increment(done + tile.part);
+      if (kSlices == 1) return;
+      if (threadIdx.x == 0) {
+        const bool is_last = has_claim && Increment(done) == kSlices - 1;
+        next = is_last ? -1 : AwaitOrClaim(slice == own ? kPatience : 0);
+        has_claim = next >= 0;
+      }
+      __syncthreads();
+      if (next < 0 && slice == own) return;
     }
   }
-  if (ticket >= kLag) {
-    const Tile tile(ticket - kLag);
-    for (int i = 0; i < n && kLag; ++i) tile.Fetch<Reuse::kNever>(inputs[i], pixels[i]);
-    if (threadIdx.x == 0) AwaitCount(done + tile.part, kTilesPerPart + 1);
-    __syncthreads();
-    apply(tile);
-  }
-}
 
-// Calls `use(index)` for this thread's share of the tiles of a part.
-template <typename Use>
-void ForEachTile(Use use) {
-#pragma unroll 4
-  for (int index = Row(); HasRow() && index < kTilesPerPart; index += kRows) use(index);
-}
+ private:
+  // In reads of the counter. It is several times as long as a slice takes.
+  static constexpr int kPatience = 200 + 4 * kSteps;
+
+  bool Claim(int slice) const { return atomicAdd(done + 1 + slice, 1) == 0; }
+
+  // Returns a slice that it has claimed, or -1 once all are done.
+  int AwaitOrClaim(int patience) const {
+#pragma unroll 1
+    for (int i = kSlices + patience - 1; i >= 0; --i) {
+      if (ReadCount(done) >= kSlices) return -1;
+      if (i < kSlices && !ReadCount(done + 1 + i) && Claim(i)) return i;
+    }
+    AwaitCount(done, kSlices);
+    return -1;
+  }
+
+  int* done;
+  Pair* reports;
+};

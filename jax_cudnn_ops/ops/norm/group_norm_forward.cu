@@ -1,96 +1,97 @@
-// A tile reports its mean, and the sum of its squared distances from that. So the variance never
+// A slice reports its mean, and the sum of its squared distances from that. So the variance never
 // comes from a difference of large numbers, and constant data has exactly its own mean.
 #include "ops/norm/group_norm.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads, 3)
+float Share(float part, float whole) { return FastDivide(part, whole); }
+double Share(double part, double whole) { return part / whole; }
+
+// Of some elements, whose mean is `shift + offset`.
+struct Moments {
+  static Moments Of(Wide count, Pair report) { return {count, report.first, 0, report.second}; }
+
+  // Chan's update.
+  Moments operator+(const Moments& other) const {
+    const Wide both = count + other.count, origin = count ? shift : other.shift;
+    const Wide gap = other.count ? (other.shift - origin) + (other.offset - offset) : 0;
+    const Wide step = gap * Share(other.count, both ? both : 1);
+    return {both, origin, offset + step, squares + other.squares + step * count * gap};
+  }
+
+  Wide count, shift, offset, squares;
+};
+
+struct Shared {
+  Pair runs[kRows][kLanes * kRuns];
+  Statistics groups[kGroups];
+  int next_slice;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     group_norm_forward(Tensor<const T> x, Tensor<const Wide> scale, Tensor<const Wide> bias,
                        Tensor<T> y, Tensor<Wide> residuals, Tensor<int> counters,
-                       Tensor<Wide> scratch) {
-  Shared& shared = SharedMemory<Shared>();
-  Statistics* const statistics = reinterpret_cast<Statistics*>(residuals.data());
-  Pixels pixels[1];
+                       Tensor<Wide> reports) {
+  auto& shared = SharedMemory<Shared>();
+  Reader<1> reader = {{x.data()}};
+  const Team team(counters.data(), reports.data());
 
-  const auto sum = [&](const Tile& tile) {
+  const auto conclude = [&](int group, const Moments& all) {
+    const Wide mean = all.shift + all.offset, variance = all.squares / kGroupElements;
+    shared.groups[group] = {mean, all.offset - (mean - all.shift),
+                            1 / sqrt((variance < 0 ? 0 : variance) + Wide(kEpsilon))};
+    if (OwnSlice().index > 0) return;
+    reinterpret_cast<Statistics*>(residuals.data())[Part::FirstGroup() + group] =
+        shared.groups[group];
+  };
+
+  team.SumAll(shared.next_slice, [&](Slice slice) {
     // A thread has few elements, so it can measure them from the first.
-    Channels own = {}, sums = {}, squares = {};
-    int count = 0;
-    tile.ForEachPixel([&](int pixel, long long) {
+    const int steps = slice.OwnSteps();
+    const auto origins = steps ? Load<kWidth>(x + slice.At(steps - 1)) : Vector<T, kWidth>{};
+    Wide sums[kRuns] = {}, squares[kRuns] = {};
+    reader.FirstPass(slice, [&](const auto& pixels) {
       for (int i = 0; i < kWidth; ++i) {
-        if (pixel == 0) own[i] = Widen(pixels[0][0][i]);
-        const Wide distance = Widen(pixels[0][pixel][i]) - own[i];
-        sums[i] += distance;
-        squares[i] += distance * distance;
+        const Wide distance = Widen(pixels[0][i]) - Widen(origins[i / kRun * kRun]);
+        sums[i / kRun] += distance;
+        squares[i / kRun] += distance * distance;
       }
-      ++count;
     });
-    Channels means;
-    for (int i = 0; i < kWidth; ++i) {
-      const Wide offset = sums[i] * (Wide(1) / max(count, 1));
-      squares[i] -= offset * sums[i];
-      means[i] = own[i] + offset;
-      sums[i] = count * means[i];
-    }
-    SumOverRows(shared, 0, sums);
-    const Wide share = Wide(1) / Tile::CountPixels(tile.index);
-    for (int i = 0; i < kWidth; ++i) {
-      const Wide rough = shared.sums[0][Column() + i] * share, move = means[i] - rough;
-      squares[i] += count * move * move;
-      sums[i] = count * move;
-      means[i] = rough;
-    }
-    SumOverRows(shared, 0, sums, squares);
-    for (int i = 0; i < kWidth && Row() == 0; ++i) {
-      Wide& reported = shared.sums[0][Column() + i];
-      shared.sums[1][Column() + i] -= reported * reported * share;
-      reported = means[i] + reported * share;
+    for (int run = 0; run < kRuns && HasRow(); ++run) {
+      const Wide offset = Share(sums[run], Wide(max(steps, 1)) * kRun);
+      shared.runs[Row()][Column() / kRun + run] = {Widen(origins[run * kRun]) + offset,
+                                                   squares[run] - offset * sums[run]};
     }
     __syncthreads();
-  };
 
-  const auto merge = [&](const Tile& tile, const TileSums* tiles) {
-    // A long sum of the means themselves would drift, so each group's first is their origin.
-    Channels sums = {}, shifts;
-    for (int i = 0; i < kWidth; ++i) shifts[i] = tiles[0].at[0][GroupOf(Column(), i) * kGroupSize];
-    ForEachTile([&](int index) {
-      const auto means = tiles[index].Read(0);
-      for (int i = 0; i < kWidth; ++i) sums[i] += Tile::CountPixels(index) * (means[i] - shifts[i]);
+    constexpr int kInGroup = kGroupSize / kRun;
+    const auto of_run = [&](int group, int i) {
+      const int row = i / kInGroup;
+      return Moments::Of(Wide(slice.Steps(row)) * kRun,
+                         shared.runs[row][group * kInGroup + i % kInGroup]);
+    };
+    Reduce<kGroups, kRows * kInGroup>(of_run, [&](int group, const Moments& all) {
+      if (kSlices == 1) return conclude(group, all);
+      team.Report(group, slice.index) = {all.shift + all.offset, all.squares};
     });
-    SumOverRows(shared, 0, sums);
-    for (int i = 0; i < kWidth; ++i) {
-      const bool repeats = i > 0 && kGroupSize % kWidth == 0;
-      shifts[i] = repeats ? shifts[0] : shifts[i] + GroupMean(shared, 0, GroupOf(Column(), i));
-    }
-    Channels distances = {}, squares = {};
-    ForEachTile([&](int index) {
-      const auto means = tiles[index].Read(0), spreads = tiles[index].Read(1);
-      const Wide count = Tile::CountPixels(index);
-      for (int i = 0; i < kWidth; ++i) {
-        const Wide distance = means[i] - shifts[i];
-        distances[i] += count * distance;
-        squares[i] += spreads[i] + count * distance * distance;
-      }
-    });
-    SumOverRows(shared, 0, distances, squares);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if (Row() > 0 || (Column() + i) % kGroupSize) continue;
-      const Wide offset = GroupMean(shared, 0, GroupOf(Column(), i));
-      const Wide variance = GroupMean(shared, 1, GroupOf(Column(), i)) - offset * offset;
-      statistics[tile.Group(i)] = {shifts[i], offset,
-                                   1 / sqrt((variance < 0 ? 0 : variance) + Wide(kEpsilon))};
-    }
-  };
+  });
 
-  const auto apply = [&](const Tile& tile) {
-    const Affine affine(tile, statistics, scale.data(), bias.data());
-    tile.ForEachPixel([&](int pixel, long long at) {
-      Channels results;
-      for (int i = 0; i < kWidth; ++i) {
-        results[i] = affine.Activated(i, Widen(pixels[0][pixel][i]) - affine.shift[i]).value;
-      }
-      Store<Reuse::kNever>(y + at, Pack<T>(results));
+  if (kSlices > 1) {
+    // The first slice is a large enough sample for its mean to be the origin.
+    const auto of_slice = [&](int group, int index) {
+      const auto [mean, squares] = team.Report(group, index);
+      const Wide gap = mean - team.Report(group, 0).first;
+      const Wide sum = gap * (Wide(Slice{index}.Pixels()) * kGroupSize);
+      return Pair{sum, squares + sum * gap};
+    };
+    Reduce<kGroups, kSlices>(of_slice, [&](int group, Pair all) {
+      const Wide offset = all.first / kGroupElements;
+      conclude(group, {kGroupElements, team.Report(group, 0).first, offset,
+                       all.second - offset * all.first});
     });
-  };
+    __syncthreads();
+  }
 
-  InTwoPasses(shared, counters.data(), scratch.data(), {x.data()}, pixels, sum, merge, apply);
+  const Affine affine(shared.groups, scale.data(), bias.data());
+  reader.SecondPass(y.data(), [&](const auto& pixels, int i) {
+    return affine.Activated(i, affine.Distance(i, pixels[0][i])).value;
+  });
 }

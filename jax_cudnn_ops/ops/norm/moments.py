@@ -16,6 +16,8 @@ from jax_cudnn_ops.ops.reduction.primitives import total
 
 Axes = tuple[int, ...]
 _SAMPLE = 32
+_VECTOR = 16  # The bytes of the widest load.
+_ROUNDINGS = 64  # More than a long sum of equal numbers is off by.
 _LONGEST_HELD_ROW = 8192  # That a block of threads keeps in its registers.
 
 
@@ -25,6 +27,10 @@ class Moments(NamedTuple):
     shift: Array  # Has no derivative, since any shift gives the same function.
     offset: Array
     variance: Array
+
+    def unless_empty(self, count: Array) -> "Moments":
+        """No elements have no mean, as in `jnp.mean`."""
+        return Moments(self.shift, *(jnp.where(count > 0, a, jnp.nan) for a in self[1:]))
 
 
 class Spread(NamedTuple):
@@ -38,6 +44,10 @@ class Spread(NamedTuple):
 
     def max(self, x: Array) -> Array:
         return self._combine(x, jnp.max, lax.pmax)
+
+    def sum(self, arrays: Any) -> Any:
+        """Over the shards alone."""
+        return arrays if self.axis_name is None else lax.psum(arrays, self.axis_name)
 
     def in_groups(self, x: Array, reduce: Callable[[Array, int], Array]) -> Array:
         """Gives each channel `reduce(split, axis)`, where that axis runs through one group.
@@ -64,18 +74,60 @@ def centre(
 ) -> tuple[Array, Moments]:
     """`x - shift`, and the moments over `axes`, which they keep. All are at least float32."""
     if context.backend == "xla" and spread == LOCAL and axes == (x.ndim - 1,):
+        size = x.shape[-1]
+        is_aligned = not isinstance(size, int) or size * x.itemsize % _VECTOR == 0
         x = x.astype(accumulator(x.dtype))
-        found = _of_rows(x)
+        found = _of_rows(x, is_aligned)
         return x - found.shift, found
     return _from_sums(x, axes, context, spread)
+
+
+def under_mask(
+    x: Array, mask: Array, axes: Axes, context: Context = XLA, spread: Spread = LOCAL
+) -> tuple[Array, Array, Moments]:
+    """The count of places where `mask` is true, and `centre` by those. With none, all are zero."""
+    wide = accumulator(x.dtype)
+    shape = [x.shape[axis] if axis in axes else size for axis, size in enumerate(mask.shape)]
+    count = spread.sum(jnp.broadcast_to(mask, shape).sum(axes, wide, keepdims=True))
+
+    def average(a: Array) -> Array:
+        return spread.sum(total(a, axes, context)) / jnp.maximum(count, 1)
+
+    # A sample might miss every such place. The maximum is exact for constant data.
+    known = lax.stop_gradient(x).astype(wide)
+    rough = average(jnp.where(mask, known, 0))
+    top = spread.max(jnp.where(mask, known, -jnp.inf).max(axes, keepdims=True, initial=-jnp.inf))
+    shift = jnp.where(
+        abs(top - rough) < _ROUNDINGS * float(jnp.finfo(wide).eps) * abs(rough), top, rough
+    )
+
+    distance = polynomial([[x], [-shift]], wide, context)
+    counted = jnp.where(mask, distance, 0)
+    offset, squares = average(counted), average(polynomial([[counted, counted]], wide, context))
+    return count, distance, Moments(shift, offset, _variance(offset, squares))
+
+
+def pooled(*parts: Array, total: Callable[[Any], Any]) -> tuple[Array, Moments]:
+    """The count and the moments of a whole, which are zero if it is empty.
+
+    Each of its parts gives a count, a shift, and the sums of its distances from that and of their
+    squares. `total` adds a tuple of such arrays over the parts.
+    """
+    counts, shifts, sums, squares = parts
+    count, weighted = total((counts, counts * shifts))
+    divisor = jnp.maximum(count, 1)
+    shift = weighted / divisor
+    moves = shifts - shift
+    sums, squares = total((sums + counts * moves, squares + moves * (2 * sums + counts * moves)))
+    return count, Moments(shift, sums / divisor, _variance(sums / divisor, squares / divisor))
 
 
 def mean(x: Array, axes: Axes, context: Context = XLA) -> Array:
     return total(x, axes, context, divisor=math.prod(x.shape[axis] for axis in axes))
 
 
-@jax.custom_jvp
-def _of_rows(x: Array) -> Moments:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _of_rows(x: Array, is_aligned: bool) -> Moments:
     """With no gradient to save them for, they need not leave the kernel that uses them."""
     size = x.shape[-1]
     fits = isinstance(size, int) and size <= _LONGEST_HELD_ROW
@@ -88,19 +140,22 @@ def _on_platform(x: Array, on_gpu: Callable[[Array], Moments]) -> Moments:
     return lax.platform_dependent(x, cuda=on_gpu, default=lambda x: _from_sums(x, (x.ndim - 1,))[1])
 
 
-@jax.custom_jvp
-def _saved(x: Array) -> Moments:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _saved(x: Array, is_aligned: bool) -> Moments:
     """XLA would give each step a pass of its own if a gradient read its result."""
     return _on_platform(x, in_one_pass)
 
 
 @_of_rows.defjvp
 @_saved.defjvp
-def _jvp(primals: Any, tangents: Any) -> tuple[Moments, Moments]:
+def _jvp(is_aligned: bool, primals: Any, tangents: Any) -> tuple[Moments, Moments]:
     """d mean = mean(dx), and d variance = 2 mean((x - mean) dx)."""
     (x,), (dx,) = primals, tangents
-    shift, offset, _ = found = _saved(x)
+    shift, offset, _ = found = _saved(x, is_aligned)
     of_mean, of_variance = (mean(a, (x.ndim - 1,)) for a in (dx, 2 * (x - shift - offset) * dx))
+    if not is_aligned:
+        # XLA would take these sums in one kernel with their readers, which is slow on such rows.
+        of_mean, of_variance = lax.optimization_barrier((of_mean, of_variance))
     return found, Moments(jnp.zeros_like(shift), of_mean, of_variance)
 
 
@@ -136,8 +191,12 @@ def _from_sums(
     distance = polynomial([[x], [-shift]], wide, context)
     offset = spread.mean(mean(distance, axes, context))
     squares = spread.mean(mean(polynomial([[distance, distance]], wide, context), axes, context))
-    variance = squares - offset * offset
-    return distance, Moments(shift, offset, jnp.where(variance < 0, 0, variance))
+    return distance, Moments(shift, offset, _variance(offset, squares))
+
+
+def _variance(offset: Array, mean_square: Array) -> Array:
+    variance = mean_square - offset * offset
+    return jnp.where(variance < 0, 0, variance)
 
 
 def _shift(x: Array, axes: Axes, context: Context, spread: Spread) -> Array:
@@ -165,8 +224,11 @@ def _running_mean(x: Array, axis: int, others: Axes) -> Array:
         return count + other_count, level + (other_level - level) * share
 
     axes = sorted([axis, *(other + (other >= axis) for other in others)])
+    # Along anything but rows, XLA would give one thread the whole of such a reduction.
+    rows = lax.collapse(jnp.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes))
     start = (jnp.zeros_like(x, shape=()),) * 2
-    return jnp.expand_dims(lax.reduce((jnp.ones_like(x), x), start, merge, axes)[1], axes)
+    _, level = lax.reduce((jnp.ones_like(rows), rows), start, merge, [rows.ndim - 1])
+    return jnp.expand_dims(level, axes)
 
 
 def _first(x: Array, axes: Axes) -> Array:

@@ -4,9 +4,8 @@ XLA merges the blocks' sums between the two launches, across devices too. The ch
 multiple of 8.
 """
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, accumulator, type_of
 from jax_cudnn_ops.ops.norm import reference
+from jax_cudnn_ops.ops.norm.moments import Moments, pooled
 from jax_cudnn_ops.ops.norm.reference import Norm, Normalised
 from jax_cudnn_ops.runtime import device, kernels
 
@@ -23,54 +23,98 @@ _BYTES_IN_FLIGHT = 64  # For each thread and input.
 _BLOCKS_PER_MULTIPROCESSOR = 2  # As in the kernels' launch bounds.
 
 
+class Point(NamedTuple):
+    """Where `y = relu((x - shift) * gain + lift + residual)` is taken. Factors are `(1, C)`."""
+
+    x: Array
+    residual: Array | None
+    mask: Array | None  # Of the elements that the statistics count: `(N, 1)` or `(N, C)`.
+    shift: Array
+    gain: Array
+    lift: Array
+    passed: Array | None = None  # The relu's bits.
+
+
+def take_moments(context: Context, x: Array, mask: Array | None, **_: Any) -> tuple[Array, Moments]:
+    """Each channel's count and moments."""
+    parts = _launch(context, "forward_sums", [x, _as_bits(mask)], sums=4, **_masking(x, mask))
+    return pooled(*parts, total=lambda arrays: jax.tree.map(_total, arrays))
+
+
+def rescale(context: Context, point: Point, *, training: bool, norm: Norm) -> tuple[Array, Any]:
+    """`y`, and in training the relu's bits."""
+    x, keeps_bits = point.x, norm.relu and training
+    y, passed = _launch(
+        context,
+        "forward",
+        [x, point.residual],
+        [point.shift, point.gain, point.lift],
+        [type_of(x), ShapeDtypeStruct((x.size // 8,), jnp.uint8) if keeps_bits else None],
+        kRelu=norm.relu,
+        kHasResidual=point.residual is not None,
+        kKeepsBits=keeps_bits,
+    )
+    return y, passed
+
+
+def to_factors(
+    context: Context, point: Point, dy: Array, addend: Array | None = None, **_: Any
+) -> tuple[Array, Array, Array | None]:
+    """The gradients of the gain, the lift and the residual, where that of `y` is `dy + addend`."""
+    dresidual, sums, products = _launch(
+        context,
+        "backward_sums",
+        [point.x, dy, point.passed, _as_bits(point.mask), addend],
+        [point.shift],
+        [None if point.residual is None else type_of(point.x)],
+        sums=2,
+        kRelu=point.passed is not None,
+        kHasResidual=point.residual is not None,
+        kHasAddend=addend is not None,
+        **_masking(point.x, point.mask),
+    )
+    return _total(products), _total(sums), dresidual
+
+
+def to_x(context: Context, point: Point, dy: Array, level: Array, tilt: Array, **_: Any) -> Array:
+    """The gradient of `x`, to which each element that counts adds `(x - shift) * tilt + level`."""
+    return _launch(
+        context,
+        "backward",
+        [point.x, dy, point.passed, _as_bits(point.mask)],
+        [point.shift, point.gain, tilt, level],
+        [type_of(point.x)],
+        kRelu=point.passed is not None,
+        **_masking(point.x, point.mask),
+    )[0]
+
+
 def _forward(
     context: Context, *operands: Any, training: bool, norm: Norm
 ) -> tuple[Normalised, Any]:
     x, scale, bias, residual = operands
-    launch = functools.partial(_launch, context.shards(len(x)))
-    counts, shifts, sums, squares = launch("forward_sums", [x], sums=4, kRelu=False)
-    shift = _total(counts * shifts) / len(x)
-    moves = shifts - shift
-    offset = _total(sums + counts * moves) / len(x)
-    variance = _total(squares + moves * (2 * sums + counts * moves)) / len(x) - offset**2
-    variance = jnp.where(variance < 0, 0, variance)
+    _, (shift, offset, variance) = take_moments(context, x, None)
     inverse = lax.rsqrt(variance + norm.epsilon)
     gain = inverse * scale
-
-    keeps_mask = norm.relu and training
-    y, mask = launch(
-        "forward",
-        [x, residual],
-        [shift, gain, bias - offset * gain],
-        [type_of(x), ShapeDtypeStruct((x.size // 8,), jnp.uint8) if keeps_mask else None],
-        kRelu=norm.relu,
-        kHasResidual=residual is not None,
-        kKeepsMask=keeps_mask,
-    )
-    return Normalised(y, shift + offset, inverse, variance), mask
+    point = Point(x, residual, None, shift, gain, bias - offset * gain)
+    y, passed = rescale(context, point, training=training, norm=norm)
+    return Normalised(y, shift + offset, inverse, variance), passed
 
 
 def _backward(context: Context, saved: Saved, cotangents: Normalised, *, norm: Norm) -> Any:
     """With `z` for `x` normalised: `dx = (dy - mean(dy) - z mean(dy z)) scale / std`."""
-    (x, scale, _, residual), (_, mean, inverse, _) = saved.operands, saved.results
-    launch = functools.partial(_launch, context.shards(len(x)))
-    dy, mask = cotangents.y, saved.residuals
-    dresidual, sums, products = launch(
-        "backward_sums",
-        [x, dy, mask, saved.addend],
-        [mean],
-        [None if residual is None else type_of(x)],
-        sums=2,
-        kRelu=norm.relu,
-        kHasResidual=residual is not None,
-        kHasAddend=saved.addend is not None,
+    (x, scale, bias, residual), (_, mean, inverse, _) = saved.operands, saved.results
+    point, dy = Point(x, residual, None, mean, inverse * scale, bias, saved.residuals), cotangents.y
+    dgain, dbias, dresidual = to_factors(context, point, dy, saved.addend)
+    if dresidual is not None:
+        dy, point = dresidual, point._replace(passed=None)
+    dscale, share = dgain * inverse, -point.gain / len(x)
+    return (
+        to_x(context, point, dy, share * dbias, share * inverse * dscale),
+        dscale,
+        dbias,
+        dresidual,
     )
-    if residual is not None:
-        dy, mask = dresidual, None
-    dscale, dbias, gain = _total(products) * inverse, _total(sums), inverse * scale
-    factors = [mean, gain, -gain * inverse * dscale / len(x), -gain * dbias / len(x)]
-    (dx,) = launch("backward", [x, dy, mask], factors, [type_of(x)], kRelu=mask is not None)
-    return dx, dscale, dbias, dresidual
 
 
 batch_norm = CustomVjp(
@@ -87,7 +131,7 @@ batch_norm = CustomVjp(
 
 
 def _launch(
-    shards: int,
+    context: Context,
     name: str,
     arrays: Sequence[Any],
     per_channel: Sequence[Array] = (),
@@ -98,12 +142,13 @@ def _launch(
 ) -> list[Any]:
     """Gives the `outputs`, and then so many `sums` as `(splits, C)`. Each shard is a group."""
     x = arrays[0]
+    shards = context.shards(len(x))
     pixels, channels = len(x) // shards, x.shape[1]
     if max(pixels, channels) >= 2**30:
         raise UnsupportedError("the kernel takes under 2^30 pixels and channels")
     columns = -(-channels // (_WIDTH * _MOST_LANES))  # Of tiles.
     lanes = -(-channels // (_WIDTH * columns))
-    depth = _BYTES_IN_FLIGHT * (2 if len(arrays) == 1 else 1) // (_WIDTH * x.itemsize)
+    depth = _BYTES_IN_FLIGHT * (2 if name == "forward_sums" else 1) // (_WIDTH * x.itemsize)
     tiles = -(-pixels // (kernels.THREADS // lanes * depth))
     resident_blocks = _BLOCKS_PER_MULTIPROCESSOR * device.target().multiprocessors
     splits = min(tiles, max(1, resident_blocks // columns)) if sums else tiles
@@ -129,6 +174,18 @@ def _launch(
         return on_shard(*arrays)
     sharded = jax.tree.map(lambda a: a.reshape(shards, -1), arrays)
     return jax.tree.map(lambda y: lax.collapse(y, 0, 2), jax.vmap(on_shard)(*sharded))
+
+
+def _as_bits(mask: Array | None) -> Array | None:
+    """A byte for each thread's channels, or one for the whole pixel."""
+    if mask is None:
+        return None
+    return reference.pack_bits(mask) if mask.shape[1] > 1 else mask.astype(jnp.uint8) * 255
+
+
+def _masking(x: Array, mask: Array | None) -> dict[str, Any]:
+    per_byte = _WIDTH if mask is None or mask.shape[1] > 1 else x.shape[1]
+    return dict(kHasMask=mask is not None, kMaskStride=per_byte)
 
 
 def _total(of_splits: Array) -> Array:

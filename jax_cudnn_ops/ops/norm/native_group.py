@@ -4,7 +4,7 @@ The residuals are each group's three statistics.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -13,12 +13,30 @@ from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, type
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.norm import reference
 from jax_cudnn_ops.ops.norm.moments import Spread, centre
-from jax_cudnn_ops.runtime import kernels
+from jax_cudnn_ops.runtime import device, kernels
 
 _LINE = 128  # Bytes.
-_DEPTH = 8  # A thread's pixels.
-# Tiles between the end of a part and its second pass: time to merge its sums, while L2 holds it.
-_SLACK = {"forward": 300, "backward": 0}
+_MOST_GROUPS = 1024  # In a part, whose statistics lie in shared memory.
+
+
+class _Pass(NamedTuple):
+    name: str
+    inputs: int  # Of the size of `x`.
+    resident_blocks: int  # On a multiprocessor.
+    depth: int  # The pixels that a thread's registers then have room for.
+    slice_bytes: int  # What a block can expect to find again in its registers or in L2.
+
+
+_FORWARD = _Pass("forward", inputs=1, resident_blocks=3, depth=8, slice_bytes=100_000)
+_BACKWARD = _Pass("backward", inputs=2, resident_blocks=2, depth=6, slice_bytes=150_000)
+
+
+class _Tiles(NamedTuple):
+    """A part spans so many channels, and is cut into slices of so many pixels."""
+
+    span: int
+    slices: int
+    slice_pixels: int
 
 
 def too_wide(dtype: Any, size: int) -> str | None:
@@ -28,18 +46,23 @@ def too_wide(dtype: Any, size: int) -> str | None:
 
 
 def _forward(context: Context, *operands: Array, training: bool, **params: Any) -> list[Array]:
-    outputs = [type_of(operands[0]), _per_group(operands, 3, **params)]
-    return _launch("forward", operands, outputs, **params)[:2]
+    (x, scale, _), groups = operands, params["num_groups"]
+    statistics = ShapeDtypeStruct((len(x), groups, 3), scale.dtype)
+    return _launch(_FORWARD, _cut(_FORWARD, x, groups), operands, [statistics], **params)
 
 
 def _backward(context: Context, saved: Saved, dy: Array, **params: Any) -> Sequence[Array]:
     """For `z`, `x` normalised, and `g = scale f' dy`: `dx = (g - mean(g) - z mean(g z)) / std`."""
-    x, scale, _ = saved.operands
-    per_item = ShapeDtypeStruct((len(x), len(scale)), scale.dtype)
-    outputs = [type_of(x), per_item, per_item, _per_group(saved.operands, 2, **params)]
+    x, scale, bias = saved.operands
+    tiles = _cut(_BACKWARD, x, params["num_groups"])
+    shares = ShapeDtypeStruct((len(x), tiles.slices, x.shape[2]), scale.dtype)
     inputs = [*saved.operands, saved.residuals, dy]
-    dx, dscale, dbias, *_ = _launch("backward", inputs, outputs, **params)
-    return dx, dscale.sum(0), dbias.sum(0)
+    dx, dscale, dbias = _launch(_BACKWARD, tiles, inputs, [shares, shares], **params)
+
+    def total(parts: Array, parameter: Array) -> Array:
+        return parts.reshape(len(parameter), -1, x.shape[2]).sum(1)
+
+    return dx, total(dscale, scale), total(dbias, bias)
 
 
 def _residuals(operands: Any, y: Array, *, num_groups: int, epsilon: float, **__: Any) -> Array:
@@ -54,56 +77,74 @@ group_norm = CustomVjp(
 )
 
 
-def _per_group(operands: Any, numbers: int, *, num_groups: int, **_: Any) -> ShapeDtypeStruct:
-    x, scale, _ = operands
-    return ShapeDtypeStruct((len(x), num_groups, numbers), scale.dtype)
-
-
 def _launch(
-    name: str, inputs: Any, outputs: Any, *, num_groups: int, epsilon: float, function: Activation
+    which: _Pass,
+    tiles: _Tiles,
+    inputs: Sequence[Array],
+    summaries: Sequence[ShapeDtypeStruct],
+    *,
+    num_groups: int,
+    epsilon: float,
+    function: Activation,
 ) -> list[Array]:
-    x, scale, *_ = inputs
-    (batch, pixels, channels), size = x.shape, x.shape[2] // num_groups
-    threads = kernels.THREADS
-
-    def lanes(span: int) -> int:
-        """The threads across a tile that spans so many channels."""
-        return span // kernels.vector_width(span, x.dtype)
-
-    def is_enough(span: int) -> bool:
-        """Whole cache lines, in full vectors, and work for every thread."""
-        is_packed = span // lanes(span) == kernels.vector_width(channels, x.dtype)
-        return is_packed and span * x.itemsize >= _LINE and lanes(span) * pixels >= 4 * threads
-
-    divisors = [n for n in range(1, min(num_groups, 8 * threads) + 1) if num_groups % n == 0]
-    spans = [n * size for n in divisors if lanes(n * size) <= threads]
-    span = next(filter(is_enough, spans), spans[-1])
-    rows = threads // lanes(span)
-    depth = min(_DEPTH, -(-pixels // rows))
-    parts, tiles_per_part = batch * channels // span, -(-pixels // (rows * depth))
-    tiles = parts * tiles_per_part
-    if max(pixels, tiles, channels) >= 2**29:
-        raise UnsupportedError("the kernel takes under 2^29 pixels, channels and tiles")
-    lag = 0 if tiles_per_part == 1 else min(tiles, tiles_per_part + _SLACK[name])
+    """Gives an array like `x`, and then the `summaries`."""
+    x, scale, bias, *_ = inputs
+    batch, pixels, channels = x.shape
+    parts = batch * channels // tiles.span
+    if max(pixels, parts, channels) >= 2**29:
+        raise UnsupportedError("the kernel takes under 2^29 pixels, channels and groups")
+    counters = jnp.zeros((parts, 1 + tiles.slices), jnp.int32)
+    reports = ShapeDtypeStruct((batch, num_groups, tiles.slices, 2), scale.dtype)
     return kernels.launch(
-        f"ops/norm/group_norm_{name}",
+        f"ops/norm/group_norm_{which.name}",
         inputs,
-        [
-            *outputs,
-            jnp.zeros(1 + parts, jnp.int32),
-            ShapeDtypeStruct((tiles, 2, span), scale.dtype),
-        ],
-        blocks=tiles + lag,
+        [type_of(x), *summaries, *([counters, reports] if tiles.slices > 1 else [None, None])],
+        blocks=parts * tiles.slices,
         T=x.dtype,
         kActivation=kernels.enumerator("Activation", function.kind),
         kCoef=function.coef,
         kEpsilon=epsilon,
-        kBatch=batch,
         kPixels=pixels,
         kChannels=channels,
-        kGroupSize=size,
-        kTileChannels=span,
-        kWidth=span // lanes(span),
-        kDepth=depth,
-        kLag=lag,
-    )
+        kGroupSize=channels // num_groups,
+        kScaleStride=channels * (len(scale) > 1),
+        kBiasStride=channels * (len(bias) > 1),
+        kTileChannels=tiles.span,
+        kWidth=kernels.vector_width(tiles.span, x.dtype),
+        kSlices=tiles.slices,
+        kSlicePixels=tiles.slice_pixels,
+        kDepth=min(which.depth, tiles.slice_pixels // _rows(x, tiles.span)),
+        kResidentBlocks=which.resident_blocks,
+    )[:-2]
+
+
+def _cut(which: _Pass, x: Array, num_groups: int) -> _Tiles:
+    """The GPU takes the parts in equal rounds, with as many in each as its caches hold."""
+    (batch, pixels, channels), span = x.shape, _span(x, num_groups)
+    parts, part_bytes = batch * channels // span, which.inputs * pixels * span * x.itemsize
+    blocks = which.resident_blocks * device.target().multiprocessors
+    rounds = -(-parts // max(1, blocks * which.slice_bytes // part_bytes))
+    most_slices = max(1, blocks // -(-parts // rounds))
+    rows = _rows(x, span)
+    steps = -(-pixels // rows)
+    slice_pixels = rows * max(min(which.depth, steps), -(-steps // most_slices))
+    return _Tiles(span, -(-pixels // slice_pixels), slice_pixels)
+
+
+def _span(x: Array, num_groups: int) -> int:
+    """Whole groups and cache lines, in full vectors, with work for every thread."""
+    _, pixels, channels = x.shape
+
+    def is_enough(span: int) -> bool:
+        is_packed = kernels.vector_width(span, x.dtype) == kernels.vector_width(channels, x.dtype)
+        return is_packed and span * x.itemsize >= _LINE and pixels >= 4 * _rows(x, span)
+
+    counts = [n for n in range(1, min(num_groups, _MOST_GROUPS) + 1) if num_groups % n == 0]
+    spans = [n * channels // num_groups for n in counts]
+    spans = [span for span in spans if _rows(x, span)]
+    return next(filter(is_enough, spans), spans[-1])
+
+
+def _rows(x: Array, span: int) -> int:
+    """The pixels that a block takes in one step."""
+    return kernels.THREADS // (span // kernels.vector_width(span, x.dtype))

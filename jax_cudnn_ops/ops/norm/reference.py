@@ -1,7 +1,8 @@
 """Norms as sums and elementwise ops. Under `"cudnn"` they also serve where it has no norm graph."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,12 @@ from jax import Array, lax
 
 from jax_cudnn_ops.core import XLA, Context, accumulator
 from jax_cudnn_ops.ops.common.activations import Activation
-from jax_cudnn_ops.ops.common.shapes import with_rank
-from jax_cudnn_ops.ops.norm.moments import LOCAL, Spread, centre, mean
+from jax_cudnn_ops.ops.norm.moments import LOCAL, Spread, centre, mean, under_mask
 from jax_cudnn_ops.ops.norm.rescale import rescale
 from jax_cudnn_ops.ops.pointwise.activation import activate
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
+
+PIXELS = (0, 1, 2)  # The axes of images that a batch norm reduces.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +54,32 @@ def matrix_norm(
 ) -> Normalised:
     """`x` and `residual` are `(N, C)`, and `scale` and `bias` `(1, C)`."""
     centred, function = norm.kind != "rms", Activation.after("norm", "relu" if norm.relu else None)
-    addends = jax.tree.leaves([bias if centred else None, residual])
     keywords: Any = dict(epsilon=norm.epsilon, function=function, context=context, centred=centred)
-    y, middle, variance = normalise(x, (norm.axis,), scale, addends, **keywords)
-    statistics = jnp.zeros_like(variance) + middle, lax.rsqrt(variance + norm.epsilon), variance
-    return Normalised(y, *lax.stop_gradient(statistics))
+
+    def over(axes: tuple[int, ...], x: Array, scale: Array, addends: Sequence[Array]) -> Normalised:
+        y, middle, variance = normalise(x, axes, scale, addends, **keywords)
+        statistics = jnp.zeros_like(variance) + middle, lax.rsqrt(variance + norm.epsilon), variance
+        return Normalised(y, *lax.stop_gradient(statistics))
+
+    operands = x, scale, jax.tree.leaves([bias if centred else None, residual])
+    if norm.kind == "batch" and context.backend == "xla":
+        return on_images(functools.partial(over, PIXELS), norm, *operands)
+    return over((norm.axis,), *operands)
+
+
+def on_images(f: Callable[..., Any], norm: Norm, *operands: Any) -> Any:
+    """`f(*operands)` with each matrix as `(N, H, W, C)`, which undoes the call's own reshape.
+
+    XLA fuses less across that, and a sample needs an axis beside the batch.
+    """
+
+    def unfold(a: Array) -> Array:
+        return (
+            a.reshape(-1, *(norm.image if len(a) > 1 else (1, 1)), a.shape[1]) if a.ndim == 2 else a
+        )
+
+    results = f(*jax.tree.map(unfold, operands))
+    return jax.tree.map(lambda a: lax.collapse(a, 0, 3) if a.ndim == 4 else a, results)
 
 
 def like_batch_norm(x: Array, scale: Array, *_: Any, norm: Norm) -> Normalised:
@@ -65,13 +88,51 @@ def like_batch_norm(x: Array, scale: Array, *_: Any, norm: Norm) -> Normalised:
 
 def relu_mask(operands: Any, results: Normalised, *, norm: Norm) -> Array | None:
     """A batch norm's residuals, on every backend: a bit for each `y > 0`."""
-    return jnp.packbits(results.y.ravel() > 0, bitorder="little") if norm.relu else None
+    return pack_bits(results.y > 0) if norm.relu else None
+
+
+def pack_bits(x: Array) -> Array:
+    return jnp.packbits(x.ravel(), bitorder="little")
 
 
 def group_norm(*operands: Array, num_groups: int, **keywords: Any) -> Array:
-    """Takes `x (N, pixels, C)`, and the scale and the bias as `(C,)`, in at least float32."""
-    x, scale, bias = (with_rank(a, 3) for a in operands)
+    """Takes `x (N, pixels, C)`, and a scale and a bias of `(N or 1, C)` in at least float32."""
+    x, scale, bias = operands[0], *(a[:, None] for a in operands[1:])
     return normalise(x, (1,), scale, [bias], spread=Spread(groups=(2, num_groups)), **keywords)[0]
+
+
+def sparing_padding(f: Callable[[Array], Array], x: Array, mask: Array | None) -> Array:
+    """An elementwise `f(x)`, with no derivative at a NaN or an infinity where `mask` is false.
+
+    Otherwise a zero cotangent there would make the gradient of all that `f` reads NaN.
+    """
+    if mask is None:
+        return f(x)
+    is_kept = mask | jnp.isfinite(x)
+    return jnp.where(is_kept, f(jnp.where(is_kept, x, 0)), lax.stop_gradient(f(x)))
+
+
+def normalise_under_mask(
+    x: Array,
+    axes: tuple[int, ...],
+    scale: Array,
+    bias: Array,
+    residual: Array | None,
+    mask: Array,
+    *,
+    epsilon: float | Array,
+    function: Activation,
+    context: Context,
+    spread: Spread,
+) -> tuple[Array, Array, Array]:
+    """As `normalise`, by the statistics of the places where `mask` is true."""
+    count, distance, found = under_mask(x, mask, axes, context, spread)
+    shift, offset, variance = found.unless_empty(count)
+    gain = lax.rsqrt(variance + epsilon) * scale
+    lift = bias - offset * gain
+    y = sparing_padding(lambda d: polynomial([[d, gain], [lift]], d.dtype, context), distance, mask)
+    y = activate(function, jax.tree.leaves([y, residual]), x.dtype, context)
+    return y, shift + offset, variance
 
 
 def normalise(

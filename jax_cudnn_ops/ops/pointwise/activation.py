@@ -65,7 +65,8 @@ def _gradient_reference(
     tangent: Array, *addends: Array, function: Activation, dtype: np.dtype
 ) -> Array:
     x, tangent = jnp.broadcast_arrays(_argument(addends, dtype), _argument([tangent], dtype))
-    return jax.jvp(function, [x], [tangent])[1].astype(dtype)
+    # Forward mode would multiply an infinite `x` by the zero slope of `hard_swish`'s gate.
+    return jax.vjp(function, x)[1](tangent)[0].astype(dtype)
 
 
 def _formula(
@@ -87,7 +88,7 @@ def _formula(
 
 
 def _legacy_value(kind: str, coef: float, x: Array) -> Array:
-    if kind in ("gelu", "softplus"):
+    if kind not in ("relu", "clipped_relu", "elu", "sigmoid", "tanh", "silu", "sqrt"):
         raise UnsupportedError(f"cuDNN has no float64 {kind}")
     if kind == "sqrt":
         return jnp.where(x == 0, x, legacy.op_tensor(kind, x, x))  # cuDNN drops the sign of zero.

@@ -19,7 +19,7 @@ from jax_cudnn_ops.runtime import extreme, legacy
 
 
 def _slower_activation(x: Array, function: Activation) -> str | None:
-    if function.kind in ("elu", "tanh", "complement"):
+    if function.kind in ("elu", "tanh", "mish", "gelu_exact", "complement"):
         return f"cuDNN is slower than XLA for {function.kind}"
     return elementwise.slower([x], function.result_dtype(x.dtype))
 
@@ -52,10 +52,12 @@ def activation(
 
     Args:
         x: any array.
-        kind: `"identity"`, `"relu"`, `"clipped_relu"`, `"elu"`, `"sigmoid"`, `"tanh"`, `"silu"`,
-            `"gelu"` (the tanh form), `"softplus"`, `"sqrt"` or `"complement"` (`1 - x`).
-        coef: the ceiling of `"clipped_relu"` (6) or the alpha of `"elu"` (1). A traced one is
-            differentiable, and runs on XLA.
+        kind: `"identity"`, `"relu"`, `"clipped_relu"` or `"relu6"`, `"leaky_relu"`, `"elu"`,
+            `"sigmoid"`, `"hard_sigmoid"`, `"tanh"`, `"silu"` or `"swish"`, `"hard_swish"`,
+            `"mish"`, `"gelu"` (the tanh form), `"gelu_exact"`, `"softplus"`, `"sqrt"` or
+            `"complement"` (`1 - x`).
+        coef: the ceiling of `"clipped_relu"` (6), the slope of `"leaky_relu"` below zero (0.01) or
+            the alpha of `"elu"` (1). A traced one is differentiable, and runs on XLA.
 
     Examples:
         >>> print(jco.activation(jnp.array([-1.0, 2.0, 9.0]), "clipped_relu"))

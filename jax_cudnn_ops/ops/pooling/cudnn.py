@@ -11,15 +11,21 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, Shape, UnsupportedError, accumulator
 from jax_cudnn_ops.ops.common import windows
-from jax_cudnn_ops.ops.common.windows import Window
+from jax_cudnn_ops.ops.common.windows import Pairs, Window
 from jax_cudnn_ops.ops.pooling import reference
+from jax_cudnn_ops.ops.pooling.geometry import Bins, Geometry
 from jax_cudnn_ops.runtime import legacy, map_items
 
 
 def avg_pool(
-    context: Context, x: Array, *, window: Window, divisor: str, transposed_to: Shape | None
+    context: Context,
+    x: Array,
+    *,
+    window: Geometry,
+    counted: Pairs | None,
+    transposed_to: Shape | None,
 ) -> Array:
-    geometry, padding = window.for_cudnn()
+    geometry, padding = _plain(window).for_cudnn()
     item = transposed_to or (*window.output_sizes, x.shape[-1])
 
     def kernel(x: Array) -> Array:
@@ -30,11 +36,11 @@ def avg_pool(
 
     def rescaled(y: Array) -> Array:
         """cuDNN divides by the number of taps."""
-        if divisor == "taps":
+        if counted == window.padding:
             return y
         wide = accumulator(y.dtype)
         sums = y.astype(wide) * math.prod(window.shape)
-        return (sums / reference.count(window, divisor, wide)).astype(y.dtype)
+        return (sums / reference.count(window, counted, wide)).astype(y.dtype)
 
     def pool(x: Array) -> Array:
         return map_items(kernel, [x], math.prod(item), shards=context.shards(len(x)))
@@ -42,14 +48,14 @@ def avg_pool(
     return pool(rescaled(x)) if transposed_to else rescaled(pool(x))
 
 
-def _forward(context: Context, x: Array, *, training: bool, window: Window) -> tuple[Array, None]:
+def _forward(context: Context, x: Array, *, training: bool, window: Geometry) -> tuple[Array, None]:
     item = (*window.output_sizes, x.shape[-1])
     y = map_items(lambda x: _maximum([x], item, window, backward=False), [x], math.prod(item))
     # cuDNN starts from the lowest finite number, and so never gives minus infinity.
     return jnp.where(y == jnp.finfo(y.dtype).min, reference.max_pool(x, window=window), y), None
 
 
-def _backward(context: Context, saved: Saved, dy: Array, *, window: Window) -> list[Array]:
+def _backward(context: Context, saved: Saved, dy: Array, *, window: Geometry) -> list[Array]:
     """Each window adds its `dy` to the first pixel that equals its `y`."""
     # cuDNN may find no maximum at or under the lowest finite number, so those are raised.
     floor = np.nextafter(jnp.finfo(dy.dtype).min, dy.dtype.type(0))
@@ -60,8 +66,18 @@ def _backward(context: Context, saved: Saved, dy: Array, *, window: Window) -> l
 max_pool = CustomVjp("cudnn", "max_pool", reference.max_pool, _forward, _backward)
 
 
-def _maximum(operands: Sequence[Array], item: Shape, window: Window, *, backward: bool) -> Array:
+def _plain(window: Geometry) -> Window:
+    plain = window.as_window() if isinstance(window, Bins) else window
+    if plain is None:
+        raise UnsupportedError("cuDNN's windows have one size, so size must divide the input's")
+    if max(plain.dilation) > 1:
+        raise UnsupportedError("cuDNN's pools have no dilation")
+    return plain
+
+
+def _maximum(operands: Sequence[Array], item: Shape, window: Geometry, *, backward: bool) -> Array:
     """The last windows may overhang, so cuDNN needs only the low padding."""
+    window = _plain(window)
     if any(max(pair) >= size for pair, size in zip(window.padding, window.shape, strict=True)):
         raise UnsupportedError("cuDNN takes no window that lies wholly in padding")
     even = dataclasses.replace(window, padding=tuple((low, low) for low, _ in window.padding))

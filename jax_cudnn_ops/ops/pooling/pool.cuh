@@ -1,66 +1,66 @@
-// Max and average pooling of (batch, Z, Y, X, channels). A thread takes kWidth channels.
-#include "runtime/common.cuh"
+// Max and average pooling of (batch, Z, Y, X, channels). In either pass a thread takes kWidth
+// channels of a tile of results, and reads once what the tile's windows share. It goes through that
+// row by row, and stores each row of the tile as soon as it is complete.
+#include "ops/pooling/axes.cuh"
 
-// A tile is what one thread of the backward pass takes: 1 pixel, or a whole stride.
-template <long long size, long long outputs, int window, int stride, int padding, int tile>
-struct Axis {
-  static constexpr long long kSize = size, kOutputs = outputs;
-  static constexpr int kWindow = window, kStride = stride, kPadding = padding, kTile = tile;
-};
-
-enum class Count { kOne, kTaps, kPixels };
-
-// T, Index, Tap (holds a place in a window); Z, Y, X; kBatch, kChannels, kWidth; kThreads;
-// kIsMax, kDivisor (of a sum); kTraining (forward only)
+// T, Index, Tap (holds a place in a window); the axes Z, Y, X; kBatch, kChannels, kWidth; kThreads;
+// kTileZ, kTileY, kTileX; kIsMax, kIsMean; kRadix; kTraining (forward only)
 #include "constants"
 
 using Wide = WideOf<T>;
 
-constexpr int kVectors = kChannels / kWidth, kTaps = Z::kWindow * Y::kWindow * X::kWindow;
+constexpr int kTaps = Z::kWindow * Y::kWindow * X::kWindow;
 
-constexpr int Unrolling(int turns) { return turns <= 32 ? turns : 8; }
+// A tap's number has its column in the low bits, which count up to kRadix.
+int TapNumber(int z, int y, int x) { return (z * Y::kWindow + y) * kRadix + x; }
+
+// Whether a max pool keeps 16-bit numbers in pairs, and their taps too.
+constexpr bool kIsPaired = sizeof(T) == 2 && kWidth % 2 == 0 && kTaps <= 4096;
+constexpr int kPairs = (kWidth + 1) / 2;
+constexpr unsigned kBoth = 0x10001;
+
+// Of a loop whose every turn has so many loads.
+constexpr int Unrolling(long long turns, long long loads = 1) {
+  return turns * loads <= (kTileY * kTileX > 1 ? 160 : 32) ? turns : CeilDiv(8, loads);
+}
 
 struct Point {
+  Point operator-(Point p) const { return {z - p.z, y - p.y, x - p.x}; }
+
   Index z, y, x;
 };
 
-// Splits off the last three digits, in these bases.
-template <long long z, long long y, long long x, typename Number>
-Point TakePoint(Number&& number) {
-  Point point;
-  point.x = TakeDigit<x>(number);
-  point.y = TakeDigit<y>(number);
-  point.z = TakeDigit<z>(number);
-  return point;
-}
+// What a thread takes, among so many tiles. Where a pixel has channels for several warps, a block
+// still covers a stretch of a row, and so finds in L1 what its tiles share.
+template <long long z, long long y, long long x>
+struct Share {
+  static constexpr int kVectors = kChannels / kWidth, kLanes = kVectors % kWarp ? kVectors : kWarp;
 
-// An array of images, seen from one item and channel.
+  Share() : item(Index(blockIdx.x) * kThreads + threadIdx.x) {
+    const Index lane = TakeDigit<kLanes>(item);
+    tile.x = TakeDigit<x>(item);
+    channel = (TakeDigit<kVectors / kLanes>(item) * kLanes + lane) * kWidth;
+    tile.y = TakeDigit<y>(item);
+    tile.z = TakeDigit<z>(item);
+  }
+
+  Index item, channel;
+  Point tile;
+};
+
+// An array of images. Offsets are wide, so that those of a tile become constants in its loads.
 template <long long z, long long y, long long x>
 struct Images {
-  static bool Hold(Point p) {
-    return 0 <= p.z && p.z < z && 0 <= p.y && p.y < y && 0 <= p.x && p.x < x;
-  }
-  static Index At(Index item, Point p, Index channel) {
-    return (((item * Index(z) + p.z) * Index(y) + p.y) * Index(x) + p.x) * kChannels + channel;
+  static bool Hold(Point p) { return IsBelow(p.z, z) && IsBelow(p.y, y) && IsBelow(p.x, x); }
+  static long long Offset(Point p) { return ((p.z * y + p.y) * x + p.x) * kChannels; }
+  static long long At(Index item, Point p, Index channel) {
+    return item * (z * y * x * kChannels) + Offset(p) + channel;
   }
 };
 using Inputs = Images<Z::kSize, Y::kSize, X::kSize>;
 using Outputs = Images<Z::kOutputs, Y::kOutputs, X::kOutputs>;
 
-template <typename A>
-Index Start(Index output) {
-  return output * A::kStride - A::kPadding;
+// What a window's sum is multiplied by.
+Wide Weight(Point output) {
+  return kIsMean ? 1 / Wide(Z::Count(output.z) * Y::Count(output.y) * X::Count(output.x)) : 1;
 }
-
-template <typename A>
-Index CountInside(Index output) {
-  const Index start = Start<A>(output);
-  return max(min(start + A::kWindow, Index(A::kSize)) - max(start, Index(0)), Index(0));
-}
-
-Wide Divisor(Point output) {
-  if (kDivisor != Count::kPixels) return kDivisor == Count::kTaps ? kTaps : 1;
-  return CountInside<Z>(output.z) * CountInside<Y>(output.y) * CountInside<X>(output.x);
-}
-
-int TapNumber(Point tap) { return (tap.z * Y::kWindow + tap.y) * X::kWindow + tap.x; }

@@ -10,36 +10,71 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cudnn_ops.core import accumulator, sharding
-from jax_cudnn_ops.ops.common.windows import Window
+from jax_cudnn_ops.ops.common.windows import Pairs, Window
+from jax_cudnn_ops.ops.pooling.geometry import Bins, Geometry
 
 
-def _reduce(window: Window, operands: Any, start: Any, combine: Any) -> Any:
+def _reduce(window: Geometry, operands: Any, start: Any, combine: Any) -> Any:
+    if isinstance(window, Bins):
+        for axis in window.shrinking_first():
+            taps = jax.tree.map(functools.partial(_taps, window, axis), operands, start)
+            operands = lax.reduce(taps, start, combine, [axis + 2])
+        return operands
+    shape, strides, dilation = ((1, *n, 1) for n in (window.shape, window.strides, window.dilation))
     padding = ((0, 0), *window.padding, (0, 0))
-    return lax.reduce_window(
-        operands, start, combine, (1, *window.shape, 1), (1, *window.strides, 1), padding
-    )
+    return lax.reduce_window(operands, start, combine, shape, strides, padding, None, dilation)
 
 
-def count(window: Window, divisor: str, dtype: np.dtype) -> Array | float:
+def _taps(bins: Bins, axis: int, x: Array, fill: Any) -> Array:
+    """Splits a spatial axis into the bins and their pixels. Short bins end in `fill`."""
+    shape = bins.output_sizes[axis], bins.shape[axis]
+    if bins.is_even(axis):
+        return x.reshape(*x.shape[: axis + 1], *shape, *x.shape[axis + 2 :])
+    starts, stops = bins.bounds(axis)
+    pixels = starts[:, None] + lax.broadcasted_iota(starts.dtype, shape, 1)
+    taps = jnp.take(x, pixels, axis + 1, mode="clip")
+    is_inside = lax.broadcast_in_dim(pixels < stops[:, None], taps.shape, (axis + 1, axis + 2))
+    return jnp.where(is_inside, taps, fill)
+
+
+def starts(window: Geometry, axis: int) -> Array:
+    """The place of each window's first tap along a spatial axis."""
+    if isinstance(window, Bins):
+        return window.bounds(axis)[0]
+    return jnp.arange(window.output_sizes[axis]) * window.strides[axis] - window.padding[axis][0]
+
+
+def count(window: Geometry, counted: Pairs | None, dtype: np.dtype) -> Array | float:
     """In closed form, since XLA would evaluate a pool of ones while it compiles."""
-    if divisor != "pixels":
-        taps = math.prod(window.shape) if divisor == "taps" else 1
-        return float(taps) if isinstance(taps, int) else taps
-    shape, pixels = (1, *window.output_sizes, 1), jnp.ones((), dtype)
-    axes = zip(window.sizes, window.shape, window.strides, window.padding, strict=True)
-    for axis, (size, taps, stride, (low, _)) in enumerate(axes, 1):
-        start = lax.broadcasted_iota(jnp.result_type(int), shape, axis) * stride - low
-        pixels *= (jnp.clip(start + taps, 0, size) - jnp.clip(start, 0, size)).astype(dtype)
-    return pixels
+    if counted is None:
+        return 1.0
+    total: Any = 1.0
+    for axis, (low, high) in enumerate(counted):
+        if isinstance(window, Bins) and not window.is_even(axis):
+            first, stop = window.bounds(axis)
+        elif isinstance(window, Window) and (low, high) != window.padding[axis]:
+            ends, start = (-low, window.sizes[axis] + high), starts(window, axis)
+            taps = (-((start - end) // window.dilation[axis]) for end in ends)
+            first, stop = (jnp.clip(tap, 0, window.shape[axis]) for tap in taps)
+        else:
+            total = total * window.shape[axis]
+            continue
+        others = [other for other in range(len(counted) + 2) if other != axis + 1]
+        total = total * jnp.expand_dims(stop - first, others).astype(dtype)
+    return total
 
 
-def avg_pool(x: Array, *, window: Window, divisor: str) -> Array:
-    """Each window's sum, over `"one"`, or its number of `"taps"` or of `"pixels"`."""
-    sums = _reduce(window, x.astype(accumulator(x.dtype)), 0.0, lax.add)
-    return (sums / count(window, divisor, sums.dtype)).astype(x.dtype)
+def avg_pool(x: Array, *, window: Geometry, counted: Pairs | None) -> Array:
+    """Each window's sum, over the number of its taps in the data and in the `counted` padding.
+
+    With None it is not divided.
+    """
+    wide = accumulator(x.dtype)
+    sums = _reduce(window, x.astype(wide), np.zeros((), wide), lax.add)
+    return (sums / count(window, counted, wide)).astype(x.dtype)
 
 
-def max_pool(x: Array, *, window: Window) -> Array:
+def max_pool(x: Array, *, window: Geometry) -> Array:
     return _maximum(window, x)
 
 
@@ -51,12 +86,12 @@ def _lowest(dtype: np.dtype) -> np.ndarray:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def _maximum(window: Window, x: Array) -> Array:
+def _maximum(window: Geometry, x: Array) -> Array:
     return _reduce(window, x, _lowest(x.dtype), lax.max)
 
 
 @_maximum.defjvp
-def _first_maximum(window: Window, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _first_maximum(window: Geometry, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """dy = dx at the first argmax of each window.
 
     JAX's own rule rounds float64 tangents, and may give the gradient to padding.
@@ -75,7 +110,7 @@ def _first_maximum(window: Window, primals: Any, tangents: Any) -> tuple[Array, 
     return y, picked.reshape(y.shape).astype(x.dtype)
 
 
-def first_maxima(x: Array, window: Window) -> Array:
+def first_maxima(x: Array, window: Geometry) -> Array:
     """The number of the pixel that holds each window's first maximum, or one past the last."""
     pixels = math.prod(window.sizes)
 

@@ -30,7 +30,7 @@ def reduce(
     Args:
         x: any array.
         op: `"sum"`, `"mean"`, `"prod"`, `"prod_nonzero"`, `"min"`, `"max"`, `"abs_max"`,
-            `"norm1"` or `"norm2"`. Tied extremes share the gradient equally.
+            `"norm1"`, `"norm2"` or `"logsumexp"`. Tied extremes share the gradient equally.
         axis: the axes to reduce.
         keepdims: whether they stay, with size 1.
 
@@ -50,7 +50,7 @@ def reduce(
     if op == "sum":
         y = primitives.total(x, axes, context, dtype=x.dtype if x.dtype in FLOATS else None)
     else:
-        operand = arguments.inexact(x) if op == "norm2" else x
+        operand = arguments.inexact(x) if op in ("norm2", "logsumexp") else x
         y = primitives.reduce(operand, kind=op, axes=axes, context=context)
     y = y.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else y
     return y if arguments.flag("reduce", "keepdims", keepdims) else y.squeeze(axes)

@@ -24,6 +24,7 @@ Kernel = Callable[[Options, Array], tuple[Array, int]]
 how much of `length` they cover."""
 
 _SLICES = 8
+_LARGEST = float(jnp.finfo(FLOAT32).max)
 
 
 def slower_sum(x: Array, axes: Sequence[int]) -> str | None:
@@ -73,6 +74,10 @@ def _sum(
 
 
 def reduce(context: Context, x: Array, *, kind: str, axes: Axes) -> Array:
+    if x.dtype == FLOAT64 and kind == "logsumexp":  # cuDNN has its two reductions, but no `exp`.
+        top = reduce(context, x, kind="max", axes=axes)
+        shift = jnp.where(jnp.isfinite(top), top, 0)
+        return jnp.log(reduce(context, jnp.exp(x - shift), kind="norm1", axes=axes)) + shift
     plain = functools.partial(reference.reduce, kind=kind)
     # A partial product that is zero has underflowed, and must count.
     finish = functools.partial(reference.reduce, kind="prod" if kind == "prod_nonzero" else kind)
@@ -154,4 +159,10 @@ def _formula(kind: str, slices: Sequence[Value]) -> Value:
             return functools.reduce(operator.add, (x.apply("ABS") for x in slices))
         case "norm2":
             return functools.reduce(operator.add, (x * x for x in slices)).apply("SQRT")
+        case "logsumexp":
+            # A finite shift lets infinities through, and the sum keeps a NaN that `MAX` drops.
+            top = functools.reduce(lambda a, b: a.apply("MAX", b), slices)
+            shift = top.apply("MAX", -_LARGEST).apply("MIN", _LARGEST)
+            terms = [x.apply("SUB", shift).apply("EXP") for x in slices]
+            return _formula("sum", terms).apply("LOG") + shift
     raise KeyError(kind)

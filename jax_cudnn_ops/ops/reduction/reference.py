@@ -1,8 +1,12 @@
-"""Reductions in `jax.numpy`. They keep their axes, and accumulate in at least float32."""
+"""Reductions in `jax.numpy`. They keep their axes, and accumulate in at least float32.
+
+The axes come back last, so that XLA cancels that against a caller's `squeeze`.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,15 +21,17 @@ KINDS: dict[str, Callable[..., Array]] = {
     "abs_max": lambda x, **over: jnp.max(jnp.abs(x), **over),
     "norm1": lambda x, **over: jnp.sum(jnp.abs(x), **over),
     "norm2": lambda x, **over: jnp.sqrt(jnp.sum((x * jnp.conj(x)).real, **over)),
+    "logsumexp": jax.nn.logsumexp,
 }
 
 
 def reduce(x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
-    return KINDS[kind](x.astype(accumulator(x.dtype)), axis=axes, keepdims=True)
+    return jnp.expand_dims(KINDS[kind](x.astype(accumulator(x.dtype)), axis=axes), axes)
 
 
 def total(x: Array, *, axes: tuple[int, ...], divisor: Any = 1, dtype: Any = None) -> Array:
-    return divide(jnp.sum(x.astype(accumulator(x.dtype)), axes, keepdims=True), divisor, dtype)
+    sums = jnp.sum(x.astype(accumulator(x.dtype)), axes)
+    return jnp.expand_dims(divide(sums, divisor, dtype), axes)
 
 
 def divide(sums: Array, divisor: Any, dtype: np.dtype | None) -> Array:

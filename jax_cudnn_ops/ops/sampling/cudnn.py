@@ -16,12 +16,14 @@ from jax_cudnn_ops.runtime import legacy, map_items
 _MOST_CHANNELS, _FEW_CHANNELS = 1024, 4
 
 
-def affine_grid(
-    context: Context, x: Array, *, height: int, width: int, transposed_to: Shape | None
-) -> Array:
+def unsupported_grid(sizes: Shape) -> str | None:
+    return "cuDNN's spatial transformer takes no volumes" if len(sizes) > 2 else None
+
+
+def affine_grid(context: Context, x: Array, *, sizes: Shape, transposed_to: Shape | None) -> Array:
     if transposed_to:
         _refuse_atomics(context)
-    item, backward = (1, 2, 3) if transposed_to else (height, width, 2), bool(transposed_to)
+    item, backward = (1, 2, 3) if transposed_to else (*sizes, 2), bool(transposed_to)
 
     def kernel(x: Array) -> Array:
         operand, result = x if backward else x[:, None], ShapeDtypeStruct((len(x), *item), x.dtype)
@@ -34,7 +36,9 @@ def affine_grid(
 def unsupported(x: Array, sampler: Sampler) -> str | None:
     if (sampler.mode, sampler.padding_mode) != ("bilinear", "zeros"):
         return 'cuDNN samples only with "bilinear" and "zeros"'
-    return None
+    if sampler.in_pixels:
+        return "cuDNN takes no coordinates in pixels"
+    return unsupported_grid(sampler.sizes(x))
 
 
 def slower(x: Array, sampler: Sampler) -> str | None:

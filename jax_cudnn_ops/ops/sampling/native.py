@@ -16,8 +16,8 @@ from jax_cudnn_ops.runtime import kernels
 def _forward(
     context: Context, x: Array, grid: Array, *, training: bool, sampler: Sampler
 ) -> tuple[Array, None]:
-    shape = [len(x), *grid.shape[1:3]]
-    shape.insert(sampler.band, x.shape[sampler.band])
+    shape = [len(x), *grid.shape[1:-1]]
+    shape.insert(sampler.band % x.ndim, x.shape[sampler.band])
     y = ShapeDtypeStruct(shape, promote(x, grid))
     return _launch("forward", [x, grid], [y], y, sampler)[0], None
 
@@ -41,10 +41,10 @@ def _launch(
     name: str, inputs: Any, outputs: Any, y: Any, sampler: Sampler, **constants: Any
 ) -> list[Any]:
     x, grid, *_ = inputs
-    channels, points = x.shape[sampler.band], math.prod(grid.shape[1:3])
-    rows, columns = x.shape[2:] if sampler.channels_first else x.shape[1:3]
-    if max(rows, columns, channels) >= 2**30:
-        raise UnsupportedError("the kernel takes under 2^30 rows, columns and channels")
+    channels, points = x.shape[sampler.band], math.prod(grid.shape[1:-1])
+    *_, slices, rows, columns = 1, *sampler.sizes(x)
+    if max(slices, rows, columns, channels) >= 2**30:
+        raise UnsupportedError("the kernel takes under 2^30 channels, and pixels along an axis")
     width, lanes = _share(sampler, channels, y.dtype, constants.get("kWantsImage", False))
     return kernels.launch(
         f"ops/sampling/sample_{name}",
@@ -58,8 +58,11 @@ def _launch(
         kMode=kernels.enumerator("Mode", sampler.mode),
         kPadding=kernels.enumerator("Padding", sampler.padding_mode),
         kAlignsCorners=sampler.align_corners,
+        kInPixels=sampler.in_pixels,
         kChannelsFirst=sampler.channels_first,
+        kRank=grid.shape[-1],
         kBatch=len(x),
+        kSlices=slices,
         kRows=rows,
         kColumns=columns,
         kChannels=channels,

@@ -1,7 +1,10 @@
 """The spatial transformer in `jax.numpy`. A sample is a weighted sum of the pixels around it."""
 
 import dataclasses
+import functools
 import itertools
+import math
+import operator
 from typing import Any
 
 import jax
@@ -9,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_ops.core import accumulator
+from jax_cudnn_ops.core import Shape, accumulator
 from jax_cudnn_ops.core.dtypes import promote
 
 MODES = ("bilinear", "nearest", "bicubic")
@@ -30,30 +33,37 @@ class Sampler:
     padding_mode: str
     align_corners: bool
     channels_first: bool
+    in_pixels: bool = False  # Whether the grid counts pixels, and not from -1 to 1.
 
     @property
     def band(self) -> int:
-        return 1 if self.channels_first else 3
+        return 1 if self.channels_first else -1
+
+    def sizes(self, x: Array) -> Shape:
+        return x.shape[2:] if self.channels_first else x.shape[1:-1]
 
 
-def affine_grid(theta: Array, *, height: int, width: int) -> Array:
+def affine_grid(theta: Array, *, sizes: Shape) -> Array:
     """With aligned corners. NumPy divides exactly, where a GPU may be off in the last digit."""
+    rank = len(sizes)
 
-    def spaced(count: int) -> Any:
+    def spaced(axis: int) -> Any:
+        count = sizes[axis]
         xp = np if isinstance(count, int) and count <= _LONGEST_TABLE else jnp
         last = xp.asarray(count - 1, theta.dtype)
-        return (2 * xp.arange(count, dtype=theta.dtype) - last) / xp.maximum(last, 1)
+        line = (2 * xp.arange(count, dtype=theta.dtype) - last) / xp.maximum(last, 1)
+        return line.reshape([count if i == 1 + axis else 1 for i in range(rank + 2)])
 
-    xs, ys = spaced(width)[None, None, :, None], spaced(height)[None, :, None, None]
-    theta, points = theta[:, None, None], theta.shape[0] * height * width
+    lines = [spaced(axis) for axis in reversed(range(rank))]
+    theta, points = jnp.expand_dims(theta, range(1, 1 + rank)), theta.shape[0] * math.prod(sizes)
     if isinstance(points, int) and points <= _FEW_POINTS:
         # One product has one sum as its gradient. That saves launches, but leaves lanes idle.
-        column = jnp.arange(3)
-        basis = jnp.where(column == 0, xs[..., None], jnp.where(column == 1, ys[..., None], 1))
-        along_x, along_y, centre = jnp.unstack(theta * basis, axis=-1)
-        return along_x + along_y + centre
-    along_x, along_y, centre = jnp.unstack(theta, axis=-1)
-    return along_x * xs + along_y * ys + centre
+        column, basis = jnp.arange(rank + 1), jnp.ones((), theta.dtype)
+        for i, line in enumerate(lines):
+            basis = jnp.where(column == i, line[..., None], basis)
+        return functools.reduce(operator.add, jnp.unstack(theta * basis, axis=-1))
+    *slopes, centre = jnp.unstack(theta, axis=-1)
+    return functools.reduce(operator.add, map(operator.mul, slopes, lines)) + centre
 
 
 def extent(size: int, align_corners: bool, dtype: np.dtype) -> Any:
@@ -66,14 +76,15 @@ def grid_sample(x: Array, grid: Array, *, sampler: Sampler) -> Array:
     """A point that is not finite gives NaN, unless a border catches it."""
     dtype = promote(x, grid)
     x, grid = (a.astype(accumulator(dtype)) for a in (x, grid))
-    x = jnp.moveaxis(x, sampler.band, 3)
-    along_y = _taps(grid[..., 1], x.shape[1], sampler)
-    along_x = _taps(grid[..., 0], x.shape[2], sampler)
+    axes = [_taps(grid[..., -1 - i], size, sampler) for i, size in enumerate(sampler.sizes(x))]
     # One gather for all taps, so that the gradient is one scatter.
-    taps = [(i, j, a * b) for (i, a), (j, b) in itertools.product(along_y, along_x)]
-    rows, columns, weights = (jnp.stack(part, -1) for part in zip(*taps, strict=True))
-    y = jnp.sum(jax.vmap(_pick)(x, rows, columns) * weights[..., None], -2)
-    return jnp.moveaxis(y, 3, sampler.band).astype(dtype)
+    taps = [
+        (*(index for index, _ in tap), functools.reduce(operator.mul, (w for _, w in tap)))
+        for tap in itertools.product(*axes)
+    ]
+    *indices, weights = (jnp.stack(part, -1) for part in zip(*taps, strict=True))
+    values = jax.vmap(_pick)(jnp.moveaxis(x, sampler.band, -1), *indices)
+    return jnp.moveaxis(jnp.sum(values * weights[..., None], -2), -1, sampler.band).astype(dtype)
 
 
 def pixels(points: Array, size: Any, align_corners: bool, *, has_border: bool = False) -> Array:
@@ -89,8 +100,8 @@ def pixels(points: Array, size: Any, align_corners: bool, *, has_border: bool = 
     return (doubled if align_corners else doubled - 1) / 2
 
 
-def _pick(image: Array, rows: Array, columns: Array) -> Array:
-    return image.at[rows, columns].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+def _pick(image: Array, *indices: Array) -> Array:
+    return image.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _taps(points: Array, size: int, sampler: Sampler) -> list[Tap]:
@@ -107,7 +118,10 @@ def _taps(points: Array, size: int, sampler: Sampler) -> list[Tap]:
         is_inside = (place >= 0) & (place <= size - 1)
         return jnp.where(is_inside, place, -1).astype(jnp.int32), weight
 
-    place = pixels(points, size, align_corners, has_border=padding_mode == "border")
+    has_border = padding_mode == "border"
+    place = (
+        points if sampler.in_pixels else pixels(points, size, align_corners, has_border=has_border)
+    )
     if mode == "bicubic":
         start = jnp.floor(place)
         return [tap(confine(start + i), _cubic(place - start, i)) for i in (-1, 0, 1, 2)]

@@ -1,29 +1,40 @@
-// `grid_sample`, as reference.py defines it. kLanes threads share a point of the grid, and
-// each takes kWidth channels at a time.
+// `grid_sample` of images or volumes, as reference.py defines it. kLanes threads share a point of
+// the grid, and each takes kWidth channels at a time.
 #include "runtime/common.cuh"
 
 enum class Mode { kNearest, kBilinear, kBicubic };
 enum class Padding { kZeros, kBorder, kReflection };
 
-// Image, Grid, Result, Index; kMode, kPadding, kAlignsCorners, kChannelsFirst;
-// kBatch, kRows, kColumns, kChannels, kPoints (of one item); kWidth, kLanes, kThreads;
-// kWantsImage, kWantsGrid (backward only)
+// Image, Grid, Result, Index; kMode, kPadding, kAlignsCorners, kInPixels, kChannelsFirst;
+// kRank, kBatch, kSlices, kRows, kColumns, kChannels, kPoints (of one item); kWidth, kLanes,
+// kThreads; kWantsImage, kWantsGrid (backward only)
 #include "constants"
 
 using Wide = WideOf<Result>;
 
 constexpr int kTaps = kMode == Mode::kNearest ? 1 : kMode == Mode::kBilinear ? 2 : 4;
-constexpr Index kPixels = Index(kRows) * kColumns;
+constexpr int kAllTaps = kTaps * kTaps * (kRank == 3 ? kTaps : 1);
+constexpr Index kPixels = Index(kSlices) * kRows * kColumns;
+
+// Axes count as a point's coordinates do, from the innermost.
+constexpr int Size(int axis) { return axis == 0 ? kColumns : axis == 1 ? kRows : kSlices; }
+
+// One of all the taps around a point is this one along an axis.
+constexpr int Along(int axis, int tap) {
+  return tap / (axis == 0 ? 1 : axis == 1 ? kTaps : kTaps * kTaps) % kTaps;
+}
 
 // The pixels around a point along one axis.
-template <int size>
 class Taps {
  public:
-  explicit Taps(Wide given) {
+  Taps() = default;
+
+  __forceinline__ Taps(Wide given, int size) {
     const Wide point = Nearer(given);
     Wide place = kAlignsCorners ? (point + 1) / 2 * (size - 1) : ((point + 1) * size - 1) / 2;
     Wide slope = Wide(size - kAlignsCorners) / 2;
-    if (kMode != Mode::kBicubic) place = Confine(place, slope);
+    if (kInPixels) place = point, slope = 1;
+    if (kMode != Mode::kBicubic) place = Confine(place, size, slope);
     const Wide start = kMode == Mode::kNearest ? rint(place) : floor(place);
     const Wide fraction = place - start;
     for (int i = 0; i < kTaps; ++i) {
@@ -36,7 +47,7 @@ class Taps {
         slopes[i] = i ? slope : -slope;
       } else {
         Wide unused = 0;
-        pixel = Confine(start + (i - 1), unused);
+        pixel = Confine(start + (i - 1), size, unused);
         SetCubic(i, fraction, slope);
       }
       const bool is_inside = pixel >= 0 && pixel <= size - 1;
@@ -55,12 +66,12 @@ class Taps {
     return is_far ? copysign(kFar, point) : point;
   }
 
-  static Wide Confine(Wide place, Wide& slope) {
+  static __forceinline__ Wide Confine(Wide place, int size, Wide& slope) {
     if (kPadding == Padding::kReflection) {
-      constexpr Wide kLow = kAlignsCorners ? 0 : -0.5, kSpan = size - kAlignsCorners;
-      const Wide phase = kSpan == 0 ? 0 * place : fmod(fabs(place - kLow), 2 * kSpan);
-      if ((place < kLow) == (phase < kSpan)) slope = -slope;
-      place = kLow + (phase < kSpan ? phase : 2 * kSpan - phase);
+      const Wide low = kAlignsCorners ? 0 : -0.5, span = size - kAlignsCorners;
+      const Wide phase = span == 0 ? 0 * place : fmod(fabs(place - low), 2 * span);
+      if ((place < low) == (phase < span)) slope = -slope;
+      place = low + (phase < span ? phase : 2 * span - phase);
     }
     if (kPadding == Padding::kZeros || !(place <= 0 || place >= size - 1)) return place;
     slope = 0;
@@ -82,38 +93,55 @@ class Taps {
 class Sample {
  public:
   explicit Sample(const Grid* grid)
-      : point(Number() < kCount ? Number() : kCount - 1),
-        is_real(Number() < kCount),
-        columns(Widen(Load<2>(grid + 2 * point)[0])),
-        rows(Widen(Load<2>(grid + 2 * point)[1])) {}
+      : point(Number() < kCount ? Number() : kCount - 1), is_real(Number() < kCount) {
+    const auto coordinates = Load<kRank>(grid + kRank * point);
+#pragma unroll
+    for (int axis = 0; axis < kRank; ++axis) axes_[axis] = {Widen(coordinates[axis]), Size(axis)};
+  }
 
   template <typename Visit>
   void ForEachChannel(Visit visit) const {
     constexpr int kTurns = CeilDiv(kChannels, kLanes * kWidth);
-#pragma unroll(kTurns < 4 ? kTurns : 4)
+#pragma unroll Least(kTurns, kAllTaps > 16 ? 1 : 4)
     for (int turn = 0; turn < kTurns; ++turn) {
       const int channel = (turn * kLanes + threadIdx.x % kLanes) * kWidth;
       if (is_real && channel < kChannels) visit(channel);
     }
   }
 
-  bool IsInside(int i, int j) const { return (rows.pixels[i] | columns.pixels[j]) >= 0; }
+  // A tap's weight, or its derivative by one coordinate.
+  Wide Weight(int tap, int derived = -1) const {
+    Wide product = 1;
+    for (int axis = kRank - 1; axis >= 0; --axis) {
+      const int i = Along(axis, tap);
+      product *= axis == derived ? axes_[axis].slopes[i] : axes_[axis].weights[i];
+    }
+    return product;
+  }
 
-  Index InImage(int i, int j, int channel) const {
-    return At<kPixels>(Index(rows.pixels[i]) * kColumns + columns.pixels[j], channel);
+  bool IsInside(int tap) const {
+    int signs = 0;
+    for (int axis = 0; axis < kRank; ++axis) signs |= axes_[axis].pixels[Along(axis, tap)];
+    return signs >= 0;
+  }
+
+  Index InImage(int tap, int channel) const {
+    Index pixel = 0;
+    for (int axis = kRank - 1; axis >= 0; --axis) {
+      pixel = pixel * Size(axis) + axes_[axis].pixels[Along(axis, tap)];
+    }
+    return At<kPixels>(pixel, channel);
   }
   Index InResult(int channel) const { return At<kPoints>(point % kPoints, channel); }
 
-  Vector<Image, kWidth> Read(const Image* x, int i, int j, int channel) const {
+  Vector<Image, kWidth> Read(const Image* x, int tap, int channel) const {
     Vector<Image, kWidth> values = {};
-    if (IsInside(i, j)) values = Load<kWidth>(x + InImage(i, j, channel));
+    if (IsInside(tap)) values = Load<kWidth>(x + InImage(tap, channel));
     return values;
   }
 
   const Index point;
   const bool is_real;
-  const Taps<kColumns> columns;
-  const Taps<kRows> rows;
 
  private:
   static constexpr Index kCount = Index(kBatch) * kPoints;
@@ -125,4 +153,6 @@ class Sample {
     const Index first = point / kPoints * (pixels * kChannels);
     return first + (kChannelsFirst ? channel * pixels + pixel : pixel * kChannels + channel);
   }
+
+  Taps axes_[kRank];
 };

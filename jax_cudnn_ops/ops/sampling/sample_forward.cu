@@ -7,10 +7,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   sample.ForEachChannel([&](int channel) {
     Wide sums[kWidth] = {};
 #pragma unroll
-    for (int tap = 0; tap < kTaps * kTaps; ++tap) {
-      const int i = tap / kTaps, j = tap % kTaps;
-      const auto values = sample.Read(x.data(), i, j, channel);
-      const Wide weight = sample.rows.weights[i] * sample.columns.weights[j];
+    for (int tap = 0; tap < kAllTaps; ++tap) {
+      const auto values = sample.Read(x.data(), tap, channel);
+      const Wide weight = sample.Weight(tap);
       for (int k = 0; k < kWidth; ++k) sums[k] += weight * Widen(values[k]);
     }
     Store(y + sample.InResult(channel), Pack<Result>(sums));

@@ -14,6 +14,7 @@ from support.rows import (
     pooling,
     recurrent,
     reduction,
+    resize,
     sampling,
     scan,
     softmax,
@@ -33,16 +34,19 @@ FAMILIES = [
     softmax,
     dropout,
     sampling,
+    resize,
+    scan,
 ]
-ROWS = [
+_ALL = [
     dataclasses.replace(row, family=family.__name__) for family in FAMILIES for row in family.ROWS
 ]
+ROWS = [row for row in _ALL if row.backend == "cudnn"]
 NATIVE = [
     dataclasses.replace(row, name=f"{row}-native", backend="native", calls=row.native_calls)
     for row in ROWS
     if row.native_calls
 ]
-NATIVE += [dataclasses.replace(row, family=scan.__name__) for row in scan.ROWS]
+NATIVE += [row for row in _ALL if row.backend == "native"]
 ON_EACH_BACKEND = ROWS + NATIVE
 TRANSFORMED = [row for row in ON_EACH_BACKEND if row.transformed]
 BY_NAME = {row.name: row for row in ON_EACH_BACKEND}

@@ -1,5 +1,6 @@
 """The rows of the convolutions."""
 
+import dataclasses
 from functools import partial
 
 import numpy as np
@@ -8,15 +9,18 @@ import jax_cudnn_ops as jco
 from support import oracles
 from support.harness import Row
 from support.rows.common import BANDS, IMAGE, LAST, SIGNAL, VOLUME, Linear, first
+from support.rows.pointwise import ACTIVATIONS
 
 conv = partial(jco.conv, precision="highest")
 conv_transpose = partial(jco.conv_transpose, precision="highest")
 
 
 def conv_row(name, shapes, pairs, *, transformed=False, padding="SAME", **geometry):
+    native_calls = (1, 2) if shapes[1][-2] == 1 else None
     ours = partial(conv, padding=padding, **geometry)
     oracle = partial(oracles.conv, padding=pairs, **geometry)
-    return Row(name, ours, oracle, shapes, (1, 2), slack=2, transformed=transformed)
+    row = Row(name, ours, oracle, shapes, (1, 2), slack=2, transformed=transformed)
+    return dataclasses.replace(row, native_calls=native_calls)
 
 
 def transposed_row(name, shapes, crop, *, transformed=False, strides, dilation=1, groups=1, **rest):
@@ -55,6 +59,25 @@ ROWS = [
         (LAST, (1, 1, 8, 8), BANDS),
         (2, 5),
         slack=4,
+    ),
+    Row(
+        "conv-depthwise-silu",
+        lambda x, w, b: conv(x, w / 4, b, padding="CAUSAL", groups=2, activation="silu"),
+        lambda x, w, b: ACTIVATIONS["silu"](oracles.conv(x, w / 4, padding=[(2, 0)], groups=2) + b),
+        (SIGNAL, (3, 1, 2), (2,)),
+        (1, 3),
+        slack=4,
+        transformed=True,
+        backend="native",
+    ),
+    Row(
+        "conv_transpose-depthwise",
+        partial(conv_transpose, strides=2, groups=2),
+        partial(oracles.conv_transpose, crop=[(0, 1)], strides=2, groups=2),
+        (SIGNAL, (3, 1, 2)),
+        (1, 2),
+        slack=2,
+        backend="native",
     ),
     transposed_row(
         "conv_transpose",

@@ -16,6 +16,17 @@ def batch_oracle(x, scale, bias, axes=(0, 1, 2)):
     return oracles.standardise(x, axes, 1e-5) * scale + bias
 
 
+def counted(x):
+    """A mask for each pixel, which no small step of `x` changes."""
+    return x[..., :1] > -0.3001
+
+
+def masked_oracle(x, scale, bias, residual):
+    statistics = dict(axis=(0, 1, 2), where=counted(x))
+    z = (x - x.mean(**statistics)) / np.sqrt(x.var(**statistics) + 1e-5)
+    return np.maximum(z * scale + bias + residual, 0)
+
+
 def group_oracle(x, scale, bias):
     y = oracles.standardise(x.reshape(len(x), -1, 2, 3), (1, 3)).reshape(x.shape) * scale + bias
     return y / (1 + np.exp(-y))
@@ -35,6 +46,17 @@ ROWS = [
         lambda x, scale, bias, r: jco.batch_norm(x, scale, bias, residual=r, activation="relu")[0],
         lambda x, scale, bias, r: np.maximum(batch_oracle(x, scale, bias) + r, 0),
         (LAST, BANDS, BANDS, LAST),
+        native_calls=(2, 4),
+        transformed=True,
+    ),
+    Norm(
+        "batch_norm-mask",
+        lambda x, scale, bias, r: jco.batch_norm(
+            x, scale, bias, residual=r, activation="relu", mask=counted(x)
+        )[0],
+        masked_oracle,
+        (LAST, BANDS, BANDS, LAST),
+        calls=(8, 14),
         native_calls=(2, 4),
         transformed=True,
     ),
@@ -87,6 +109,14 @@ ROWS = [
         lambda x, scale, bias: oracles.standardise(x, (1, 2)) * scale + bias,
         (IMAGE, (3,), (3,)),
         calls=(3, 8),
+        native_calls=(1, 2),
+    ),
+    Norm(
+        "instance_norm-per_item",
+        partial(jco.instance_norm, activation="tanh"),
+        lambda x, scale, bias: np.tanh(oracles.standardise(x, 1) * scale[:, None] + bias),
+        ((4, 5, 3), (4, 3), (3,)),
+        calls=(3, 10),
         native_calls=(1, 2),
     ),
     Norm(

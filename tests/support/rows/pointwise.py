@@ -1,5 +1,6 @@
 """The rows of arithmetic and activations."""
 
+import math
 from functools import partial
 
 import jax.numpy as jnp
@@ -23,10 +24,24 @@ ACTIVATIONS = {
     "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: x * sigmoid(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)),
     "softplus": lambda x: np.logaddexp(x, 0),
+    "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
+    "hard_sigmoid": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "hard_swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "gelu_exact": lambda x: x * np.vectorize(math.erfc)(-x / np.sqrt(2)) / 2,
     "sqrt": np.sqrt,
     "complement": lambda x: 1 - x,
     "identity": lambda x: x,
 }
+NOT_IN_FLOAT64 = (
+    "gelu",
+    "gelu_exact",
+    "softplus",
+    "mish",
+    "leaky_relu",
+    "hard_sigmoid",
+    "hard_swish",
+)
 BINARIES = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
 ROWS = [
@@ -84,7 +99,7 @@ ROWS = [
             (LAST,),
             {"identity": (0, 0), "relu": (1, 2)}.get(kind, (1, 1)),
             positive=kind == "sqrt",
-            float64=kind not in ("gelu", "softplus"),
+            float64=kind not in NOT_IN_FLOAT64,
             transformed=kind == "tanh",
         )
         for kind, expected in ACTIVATIONS.items()

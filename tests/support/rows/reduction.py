@@ -19,6 +19,7 @@ REDUCTIONS = {
     "abs_max": lambda x, axis: np.max(np.abs(x), axis),
     "norm1": lambda x, axis: np.sum(np.abs(x), axis),
     "norm2": lambda x, axis: np.sqrt(np.sum(x * x, axis)),
+    "logsumexp": lambda x, axis: np.log(np.sum(np.exp(x), axis)),
 }
 
 ROWS = [
