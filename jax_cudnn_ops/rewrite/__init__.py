@@ -11,11 +11,11 @@ F = TypeVar("F")
 
 
 def accelerate(f: F) -> F:
-    """Returns `f` with its pools, and transposed, depthwise and dilated convolutions, on our ops.
+    """Returns `f` with its scans, convolutions, norms, attention and more on our ops.
 
     Nothing else changes: the result has the interface, the variables and the effects of `f`. Each
     call traces `f`, so put `jax.jit` around it. What is not recognised, or is faster on XLA, stays
-    as it was. `explain` lists what is replaced.
+    as it was. `explain` lists what is replaced and what is not. Put `jax.grad` outside too.
 
     Args:
         f: a function, jitted or not, such as a loss or a whole training step; a model of Linen,

@@ -24,7 +24,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
         **kwargs: its keywords.
 
     Returns:
-        A printable sequence. Each entry has `.op`, `.shapes`, `.implementation` and `.reason`.
+        A printable sequence. Each entry has `.op`, `.shapes`, `.implementation`, `.reason` and
+        `.source`, which is the `file:line` of the call in your program.
 
     Examples:
         >>> x = jax.ShapeDtypeStruct((2048, 2, 8), "bfloat16")

@@ -1,5 +1,7 @@
 """`accelerate`: what it replaces, where it reaches, and what it leaves alone."""
 
+import linecache
+import re
 from functools import partial
 
 import jax
@@ -18,6 +20,7 @@ from support.harness import (
     lower_for_cuda,
     normal,
     replaced,
+    run_python,
     targets,
     value_and_pullback,
 )
@@ -76,8 +79,6 @@ def convolutions(draw):
     )
     inputs = normal(lhs), normal(rhs, seed=1)
     assume(jax.eval_shape(f, *inputs).size)
-    is_plain = max(*f.keywords["window_strides"], *f.keywords["rhs_dilation"]) == 1
-    assume(not (is_depthwise and is_plain and rank > 1))
     return f, inputs, "conv" if is_depthwise else "conv_transpose"
 
 
@@ -106,6 +107,29 @@ def test_a_dilated_kernel():
     check_accelerated(partial(conv, rhs_dilation=(2,)), [X, W], ["conv"])
 
 
+def padded(x, w, value=0.0):
+    x = jnp.pad(x, [(0, 0), (2, 0), (0, 0)], constant_values=value)
+    options = dict(dimension_numbers=LAST, feature_group_count=8, precision="highest")
+    return lax.conv_general_dilated(x, w[:, :1], (1,), "VALID", **options)
+
+
+@pytest.mark.parametrize(
+    ("f", "fused", "left"),
+    [
+        (lambda x, w: jax.nn.silu(padded(x, w) + w[0, 0] + x), ["pad", "add", "exponential"], []),
+        (lambda x, w: jax.vmap(jnp.tanh, 2)(w[0, 0] + padded(x, w)), ["add", "tanh"], []),
+        (lambda x, w: jnp.tanh(padded(x, w, 1.0) + w[0, :6, :1]), [], ["pad", "add", "tanh"]),
+        (lambda x, w: jnp.tanh(y := padded(x, w) + x) * y, ["add"], ["tanh"]),
+    ],
+    ids=["all", "transposed", "others", "read"],
+)
+def test_a_convolution_takes_its_padding_bias_residual_and_activation(f, fused, left):
+    check_accelerated(f, [X, W], ["conv"])
+    found, plain = (lower_for_cuda(g, X, W) for g in (jco.accelerate(f), f))
+    assert [op for op in fused + left if f"stablehlo.{op} " in plain] == fused + left
+    assert [op for op in fused + left if f"stablehlo.{op} " in found] == left
+
+
 def test_windows_far_apart():
     f = partial(window, shape=(2, 1, 1, 2, 1), strides=(1,) * 5)
     check_accelerated(f, [normal((3, 2, 4, 5, 2))], ["max_pool"])
@@ -114,16 +138,20 @@ def test_windows_far_apart():
 @pytest.mark.parametrize(
     ("f", "w", "ops"),
     [
-        (block, W, [*BLOCK, "max_pool", "conv_transpose"]),
+        (block, W, [*BLOCK, "max_pool", "conv_transpose", "conv"]),
         (
             partial(conv, stride=2, feature_group_count=8),
             W[:, :1],
             ["conv"] * 2 + ["conv_transpose"],
         ),
-        (partial(conv, lhs_dilation=(3,), feature_group_count=2), W[:, :4], ["conv_transpose"] * 2),
+        (
+            partial(conv, lhs_dilation=(3,), feature_group_count=2),
+            W[:, :4],
+            [*["conv_transpose"] * 2, "conv"],
+        ),
         (partial(conv, rhs_dilation=(2,)), W[:2], ["conv"] * 3),
         (partial(conv, rhs_dilation=(2,), feature_group_count=2), W[:2, :4], ["conv"] * 3),
-        (partial(conv, stride=2), W, ["conv_transpose"]),
+        (partial(conv, stride=2), W, ["conv", "conv_transpose"]),
     ],
     ids=["block", "depthwise", "grouped", "dilated", "dilated groups", "strided"],
 )
@@ -170,9 +198,6 @@ def test_a_replacement_keeps_the_type_and_special_values(f):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x, w: conv(x, w),
-        lambda x, w: conv(x, jnp.tile(w[:2], (2, 1, 1)), 4),
-        lambda x, w: conv(x, w[:, :4], feature_group_count=2),
         lambda x, w: conv(x, w, 2, lhs_dilation=(2,)),
         lambda x, w: conv(x.astype(int), w.astype(int), lhs_dilation=(2,)),
         lambda x, w: conv(x + 0j, w + 0j, lhs_dilation=(2,)),
@@ -198,8 +223,8 @@ def test_the_rest_stays_exactly_as_it_was(f):
     assert lower_for_cuda(jco.accelerate(f), X, W) == lower_for_cuda(f, X, W)
 
 
-@pytest.mark.cpu
-def test_a_plain_depthwise_step_in_two_dimensions_is_replaced_on_request():
+@pytest.mark.parametrize("implementation", ["cudnn", "native"], indirect=True)
+def test_a_depthwise_step_in_two_dimensions_is_replaced(implementation):
     x, w = X.reshape(4, 3, 2, 8), W[:, :2, None]
     f = partial(
         lax.conv_general_dilated,
@@ -210,9 +235,8 @@ def test_a_plain_depthwise_step_in_two_dimensions_is_replaced_on_request():
         precision="highest",
     )
     step = partial(value_and_pullback, f, (x, w), x)
-    with jco.options(implementation="cudnn"):
-        assert replaced(step) == ["conv"] * 3
-        assert_close(jax.jit(jco.accelerate(step))(), step())
+    assert replaced(step) == ["conv"] * 3
+    assert_close(jax.jit(jco.accelerate(step))(), step())
 
 
 def test_options_apply():
@@ -276,6 +300,48 @@ def test_custom_derivatives_are_kept(custom):
     assert_close([y, dx], [block(X, W), 7 * X])
 
 
+def test_a_custom_derivative_is_rewritten_too():
+    f = jax.custom_vjp(lambda x: block(x, W))
+    f.defvjp(lambda x: (block(x, W), x), lambda x, dy: jax.vjp(partial(block, w=W), x)[1](dy))
+    gradients = [jax.grad(lambda x, g=g: (g(x) ** 2).sum()) for g in (jco.accelerate(f), f)]
+    assert not re.search("stablehlo.(convolution|reduce_window)", lower_for_cuda(gradients[0], X))
+    assert_close(*(jax.jit(g)(X) for g in gradients), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("policy", "calls"), [("dots_saveable", 3), ("dots_with_no_batch_dims_saveable", 4)]
+)
+def test_a_policy_saves_a_replacement_if_it_saves_the_original(policy, calls):
+    f = jax.checkpoint(
+        lambda x, w: jnp.sin(conv(x, w, lhs_dilation=(2,))).sum(),
+        policy=getattr(jax.checkpoint_policies, policy),
+    )
+    step = jax.value_and_grad(f, (0, 1)), jax.value_and_grad(jco.accelerate(f), (0, 1))
+    assert lower_for_cuda(step[0], X, W).count("stablehlo.convolution") == calls
+    assert len(targets(lower_for_cuda(step[1], X, W))) == calls
+
+
+def test_explain_says_where_jax_hides_a_function(tmp_path):
+    script = """
+        import jax, jax_cudnn_ops as jco
+        jax.config.update("jax_remat3", True)
+        print(jco.explain(jco.accelerate(jax.checkpoint(jax.numpy.sin)), jax.numpy.ones(2)))
+    """
+    assert "jax_remat3" in run_python(script, tmp_path)
+
+
+def test_effects_keep_their_order():
+    def f(x, w):
+        jax.debug.callback(lambda: seen.append("before"), ordered=True)
+        y = block(x, w)
+        jax.debug.callback(lambda _: seen.append("after"), y, ordered=True)
+
+    seen = []
+    jax.jit(jco.accelerate(f))(X, W)
+    jax.effects_barrier()
+    assert seen == ["before", "after"]
+
+
 def test_under_vmap_and_second_derivatives():
     def curvature(f):
         along = partial(jax.jvp, jax.grad(lambda w: (f(X, w) ** 2).sum()))
@@ -316,6 +382,10 @@ def test_explain_gives_shapes_each_time():
             ("conv_transpose", (X.shape, W.shape), "cudnn"),
             ("max_pool", ((4, 12, 8),), "native"),
         ]
+    lines = [entry.source.rpartition(":") for entry in jco.explain(jco.accelerate(block), X, W)]
+    for (file, _, number), words in zip(lines, ["conv_general", "reduce_window"], strict=True):
+        assert file == __file__
+        assert words in "".join(linecache.getline(file, int(number) + i) for i in range(2))
 
 
 @pytest.mark.cpu

@@ -368,8 +368,8 @@ def test_a_keras_layer_is_quantized(keras):
 
 def test_explain_leaves_a_keras_model_as_it_was(keras):
     (norm := keras.layers.BatchNormalization()).build(X.shape)
-    (entry,) = jco.explain(jco.accelerate(lambda x: pool(norm(x, training=True))), X)
-    assert entry.op == "max_pool"
+    entries = jco.explain(jco.accelerate(lambda x: pool(norm(x, training=True))), X)
+    assert [entry.op for entry in entries] == ["batch_norm", "max_pool"]
     assert not np.any(norm.moving_mean.numpy())
 
 

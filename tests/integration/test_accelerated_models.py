@@ -7,12 +7,13 @@ import optax
 import pytest
 from flax import linen, nnx
 from support.harness import assert_close, check_accelerated, normal, replaced
+from support.patterns import check_taken
 
 import jax_cudnn_ops as jco
 
 pytestmark = pytest.mark.usefixtures("emulated")
 X = normal((4, 6, 6, 8))
-OPS = ["max_pool", "conv", "conv_transpose", "avg_pool"]
+OPS = ["batch_norm", "max_pool", "conv", "conv_transpose", "avg_pool"]
 
 
 @pytest.fixture(autouse=True)
@@ -48,14 +49,9 @@ def test_linen():
 
     def f(x, *leaves):
         given = variables | {"params": structure.unflatten(leaves)}
-        return model.apply(given, x, train=True, mutable=["batch_stats"])[0]
+        return model.apply(given, x, train=True, mutable=["batch_stats"])
 
-    check_accelerated(f, [X, *leaves], OPS, 1e-4)
-    found = (
-        apply(variables, X, train=True, mutable=["batch_stats"])
-        for apply in (jco.accelerate(model.apply), model.apply)
-    )
-    assert_close(*map(jax.tree.leaves, found), 1e-4)
+    check_taken(f, [X, *leaves], ["conv", *OPS])
 
 
 @pytest.mark.parametrize("around", ["model", "method", "loss", "step"])
@@ -106,7 +102,7 @@ def test_equinox():
         ]
     )
     x = X.transpose(0, 3, 1, 2)
-    check_accelerated(jax.vmap(model), [x], OPS)
+    check_accelerated(jax.vmap(model), [x], OPS[1:])
 
     def gradients(wrap):
         loss = eqx.filter_grad(lambda model: (jax.vmap(wrap(model))(x) ** 2).sum())

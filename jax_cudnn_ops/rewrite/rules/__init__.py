@@ -1,1 +1,29 @@
-"""One file for each pattern that `accelerate` replaces."""
+"""One file for each pattern that `accelerate` replaces, by the primitive at which it looks."""
+
+from collections.abc import Mapping, Sequence
+
+from jax_cudnn_ops.rewrite.matches import Rule
+from jax_cudnn_ops.rewrite.rules import (
+    attention,
+    convolution,
+    ctc,
+    lstm,
+    norm,
+    pooling,
+    recurrence,
+    resize,
+    sampling,
+)
+
+RULES: Mapping[str, Sequence[Rule]] = {
+    "add": [recurrence.match],
+    "conv_general_dilated": [convolution.match],
+    "custom_vjp_call": [lstm.match],
+    "dot_general": [attention.match],
+    "jit": [resize.match, sampling.match],
+    "reduce_window_max": [pooling.match_maximum],
+    "reduce_window_sum": [pooling.match_sum],
+    "select_and_scatter_add": [pooling.match_maximum_gradient],
+    "scan": [ctc.match],
+    **{root: [norm.match] for root in ("pow", "rsqrt", "sqrt")},
+}

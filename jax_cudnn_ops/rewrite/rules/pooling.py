@@ -1,6 +1,5 @@
 """Reads `lax`'s windowed maxima and sums, over any axes, as pools."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,42 +7,56 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
-from jax_cudnn_ops.core import Shape
+from jax_cudnn_ops.core import Shape, UnsupportedError
 from jax_cudnn_ops.ops.pooling.api import avg_pool, max_pool, sum_pool
+from jax_cudnn_ops.rewrite.graph import Graph, require
+from jax_cudnn_ops.rewrite.matches import Match
 
 
-def division_to_mean(eqn: JaxprEqn, readers: Sequence[JaxprEqn | None]) -> JaxprEqn | None:
-    """If `eqn` gives sums whose only use is a division by the window's size, that division."""
-    match readers:
-        case [JaxprEqn(primitive=lax.div_p, invars=[_, Literal(val=divisor)]) as division]:
-            is_sum = eqn.primitive is lax.reduce_window_sum_p
-            if is_sum and np.ndim(divisor) == 0:
-                size = math.prod(eqn.params["window_dimensions"])
-                return division if np.asarray(divisor).item() == size else None
-    return None
+def match_maximum(graph: Graph, eqn: JaxprEqn) -> Match:
+    require(not graph.is_fixed(eqn.invars[0]))
+    return Match("max_pool", eqn.invars, eqn.outvars, _pool, {"pool": max_pool, **eqn.params})
 
 
-def _match(
-    pool: Callable[..., Array],
-    x: Any,
-    out: Any,
+def match_sum(graph: Graph, eqn: JaxprEqn) -> Match:
+    """With the division by the window's size, if that is the sums' only use."""
+    require(not graph.is_fixed(eqn.invars[0]))  # XLA folds it. Flax counts a window's pixels so.
+    division, size = graph.only_reader(eqn.outvars[0], "div"), eqn.params["window_dimensions"]
+    if division and graph.constant(division.invars[1]) == math.prod(size):
+        return Match(
+            "avg_pool", eqn.invars, division.outvars, _pool, {"pool": avg_pool, **eqn.params}
+        )
+    return Match("avg_pool", eqn.invars, eqn.outvars, _pool, {"pool": sum_pool, **eqn.params})
+
+
+def match_maximum_gradient(graph: Graph, eqn: JaxprEqn) -> Match:
+    window = dict(eqn.params)
+    require(window.pop("select_prim") is lax.ge_p)
+    return Match("max_pool", eqn.invars, eqn.outvars, _maximum_gradient, window)
+
+
+def _maximum_gradient(dy: Array, x: Array, **window: Any) -> Array:
+    return jax.vjp(lambda x: _pool(x, pool=max_pool, **window), x)[1](dy)[0]
+
+
+def _pool(
+    x: Array,
     *,
+    pool: Callable[..., Array],
     window_dimensions: Shape,
     window_strides: Shape,
     padding: Sequence[tuple[int, int]],
     base_dilation: Shape = (1,),
     window_dilation: Shape = (1,),
-) -> Callable[[Array], Array] | None:
+) -> Array:
     walks = list(zip(window_dimensions, window_strides, map(tuple, padding), strict=True))
     moving = [axis for axis, walk in enumerate(walks) if walk != (1, 1, (0, 0))]
-    if (
-        not 1 <= len(moving) <= 3
-        or max(*base_dilation, *window_dilation) > 1
-        or np.min(padding) < 0
-    ):
-        return None
+    if not 1 <= len(moving) <= 3:
+        raise UnsupportedError("our windows move along 1 to 3 axes")
+    if max(*base_dilation, *window_dilation) > 1 or np.min(padding) < 0:
+        raise UnsupportedError("it has dilation or negative padding")
     # Axes before those that move are the batch, and those after them the channels. Any between
     # get a window of 1, or where that makes too many axes, join the batch.
     first, last = moving[0], moving[-1]
@@ -51,28 +64,10 @@ def _match(
     spatial = moving if last - first >= 3 else sorted(moving + between)
     batch = [axis for axis in range(last) if axis not in spatial]
     order = [*batch, *spatial, *range(last + 1, x.ndim)]
-
-    def replacement(x: Array) -> Array:
-        shape = (*(x.shape[axis] for axis in spatial), math.prod(x.shape[last + 1 :]))
-        y = pool(
-            x.transpose(order).reshape(-1, *shape), *zip(*(walks[a] for a in spatial), strict=True)
-        )
-        return y.reshape([out.shape[axis] for axis in order]).transpose(np.argsort(order))
-
-    return replacement
-
-
-def _match_sum(x: Any, out: Any, *, is_mean: bool = False, **window: Any) -> Any:
-    return _match(avg_pool if is_mean else sum_pool, x, out, **window)
-
-
-def _match_maximum_gradient(dy: Any, x: Any, _: Any, *, select_prim: Any, **window: Any) -> Any:
-    pool = _match(max_pool, x, dy, **window) if select_prim is lax.ge_p else None
-    return None if pool is None else (lambda dy, x: jax.vjp(pool, x)[1](dy)[0])
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    "reduce_window_max": functools.partial(_match, max_pool),
-    "reduce_window_sum": _match_sum,
-    "select_and_scatter_add": _match_maximum_gradient,
-}
+    images, channels = x.transpose(order), x.shape[last + 1 :]
+    y = pool(
+        images.reshape(-1, *(x.shape[axis] for axis in spatial), math.prod(channels)),
+        *zip(*(walks[axis] for axis in spatial), strict=True),
+    )
+    y = y.reshape(*images.shape[: len(batch)], *y.shape[1:-1], *channels)
+    return y.transpose(np.argsort(order))
