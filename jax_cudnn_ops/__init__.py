@@ -38,6 +38,7 @@ from jax_cudnn_ops.ops.pointwise.api import (
     weighted_sum,
 )
 from jax_cudnn_ops.ops.pooling.api import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from jax_cudnn_ops.ops.quantized.api import quantize, quantized_conv
 from jax_cudnn_ops.ops.recurrent.api import gru, lstm, rnn
 from jax_cudnn_ops.ops.recurrent.weights import LSTMState, RNNWeights, init_rnn
 from jax_cudnn_ops.ops.reduction.api import arg_reduce, reduce
@@ -97,6 +98,8 @@ __all__ = [
     "max_pool",
     "multi_head_attention",
     "options",
+    "quantize",
+    "quantized_conv",
     "reduce",
     "resize",
     "rms_norm",

@@ -232,6 +232,20 @@ def choice(op: str, name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
+def dtype(op: str, value: Any, choices: Collection[np.dtype]) -> np.dtype:
+    """One of `choices`. Without x64, JAX narrows float64 and warns."""
+    try:
+        is_known = value is not None and not isinstance(value, Array) and np.dtype(value) in choices
+    except (TypeError, ValueError):
+        is_known = False
+    if not is_known:
+        raise TypeError(
+            f"{op}: dtype must be one of {', '.join(map(str, choices))}, got {_describe(value)}. "
+            "Pass such a type or its name."
+        )
+    return jax.eval_shape(lambda: jnp.zeros((), value)).dtype
+
+
 def broadcast_shape(op: str, operands: Sequence[Array]) -> Shape:
     shapes = [operand.shape for operand in operands]
     try:
@@ -297,6 +311,6 @@ def _is_real_scalar(value: Any) -> bool:
 
 
 def _describe(value: Any) -> str:
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
         return f"an array of {value.dtype} with shape {value.shape}"
     return f"{value!r:.60}"

@@ -328,6 +328,14 @@ class Op:
             return jax.tree.map(lambda y: y.reshape(*operands[0].shape[:2], *y.shape[1:]), results)
 
 
+class AnyDtypeOp(Op):
+    """An op whose own rules say which dtypes its backends take."""
+
+    def _needs_a_kernel(self, arrays: Sequence[Any]) -> bool:
+        require_static([size for x in arrays for size in x.shape])
+        return all(x.size for x in arrays)
+
+
 def linear_op(name: str, reference: Rule, backends: Sequence[Backend]) -> Rule:
     """A linear map `A` of each item of a batch, whose gradient is `A.T` on the same backends.
 

@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, Primitive
 from jax_cudnn_ops.core.explanation import equations
 
 _REPLACEMENTS = {
-    "conv_general_dilated": ("conv", "conv_transpose"),
+    "conv_general_dilated": ("conv", "conv_transpose", "quantized_conv"),
     "dot_general": ("dot_product_attention", "resize"),
 }
 

@@ -15,6 +15,13 @@ LABELS = np.ones((4, 2), int)
 KERNEL = np.ones((3, 3, 8, 5), np.float32)
 
 
+BYTES, FP8 = x.astype("int8"), "float8_e4m3fn"
+
+
+def quantized(data=BYTES, kernel=KERNEL, **options):
+    return jco.quantized_conv(data, kernel.astype("int8"), **options)
+
+
 def enter(**options):
     with jco.options(**options):
         pass
@@ -148,6 +155,31 @@ BAD_CALLS = [
     (ValueError, "must be 0 with", lambda: transposed(strides=2, output_padding=1)),
     (ValueError, "less than the strides", lambda: transposed(padding=0, output_padding=1)),
     (ValueError, "must leave a result", lambda: transposed(padding=4)),
+    (TypeError, "got float32 and int8", lambda: quantized(x)),
+    (TypeError, "got uint8 and int8", lambda: quantized(x.astype("uint8"))),
+    (TypeError, "got float8_e4m3fn and int8", lambda: quantized(x.astype(FP8))),
+    (TypeError, "got float32 and float32", lambda: jco.quantized_conv(x, KERNEL)),
+    (TypeError, "dtype must be one of int8", lambda: quantized(dtype="uint8")),
+    (TypeError, "dtype must be one of int8", lambda: quantized(dtype=BYTES)),
+    (ValueError, r"scale must be a scalar or have shape \(5,", lambda: quantized(scale=x[0, 0, 0])),
+    (ValueError, "bias must be a scalar or", lambda: quantized(bias=np.ones((5, 1)))),
+    (TypeError, "scale must be real", lambda: quantized(scale=1j)),
+    (TypeError, "residual must be real", lambda: quantized(residual=1j * x[..., :5])),
+    (ValueError, "residual must have the result's shape", lambda: quantized(residual=x)),
+    (ValueError, "must go with a residual", lambda: quantized(residual_scale=2.0)),
+    (ValueError, "kernel must have shape", lambda: quantized(BYTES[..., :4])),
+    (ValueError, "vector_size must be 4 or 32", lambda: quantized(vector_size=8)),
+    (ValueError, "must fill vectors of 4, got 8 and 5", lambda: quantized(vector_size=4)),
+    (
+        ValueError,
+        r"\(\*batch, 2, \*spatial, 4\)",
+        lambda: quantized(BYTES, KERNEL[..., :4], vector_size=4),
+    ),
+    (TypeError, "dtype must be one of int8", lambda: jco.quantize(x, 1, "int16")),
+    (TypeError, "dtype must be one of int8", lambda: jco.quantize(x, 1, None)),
+    (TypeError, "x must be real", lambda: jco.quantize(1j * x, 1)),
+    (ValueError, "must broadcast together", lambda: jco.quantize(x, np.ones(4))),
+    (ValueError, "scale must broadcast to the shape", lambda: jco.quantize(x[0], x)),
     (ValueError, "a sequence of 1 to 3 sizes", lambda: jco.max_pool(x, 2)),
     (ValueError, "window_shape must be at least 1", lambda: jco.im2col(x, (2, 0))),
     (ValueError, "must not be negative", lambda: jco.avg_pool(x, (2, 2), padding=-1)),

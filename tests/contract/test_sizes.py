@@ -15,6 +15,7 @@ pytestmark = pytest.mark.every_case
 
 x, kernel = np.ones((2, 4, 6, 8), np.float32), np.ones((3, 3, 8, 8), np.float32)
 theta = np.ones((1, 2, 3), np.float32)
+LONG = np.ones((1, 2**17, 1), np.int8)
 MILLION, BILLION = 10**6, 10**9
 
 TOO_LARGE = [
@@ -34,6 +35,7 @@ TOO_LARGE = [
     ("2^38 elements", lambda: jco.im2col(x, (1000, 1000), padding=1000)),
     ("2^38 elements", lambda: jco.transform(x, padding=[(0, 1000)] * 4)),
     ("2^38 elements", lambda: jco.lengths_to_paddings(x, BILLION)),
+    ("at most 131,071 int8 products", lambda: jco.quantized_conv(LONG[..., 0], LONG)),
     ("must span under 2^31", lambda: jco.conv(x, kernel, dilation=2 * BILLION)),
     ("must span under 2^31", lambda: jco.max_pool(x, (2, 2), BILLION, 2 * BILLION)),
     ("strides must be under 2^31", lambda: jco.conv(x, kernel, strides=2**31)),
@@ -68,6 +70,9 @@ OF_SIZE = {
     "avg_pool": lambda x, n: jco.avg_pool(x, (n,), padding="SAME", count_include_pad=False),
     "local_response_norm": lambda x, n: jco.local_response_norm(x, n, axis=1),
     "divisive_norm": lambda x, n: jco.divisive_norm(x, n, means=x / 2),
+    "quantized_conv": lambda x, n: jco.quantized_conv(
+        x.astype("i1"), jnp.ones((n, 3, 2), "i1"), x.max()
+    ),
     "affine_grid": lambda x, n: jco.affine_grid(x[:, :2], (2, 20 * n)),
 }
 

@@ -18,7 +18,13 @@ def _pullback(f, inputs, dy):
     return list(jax.vjp(f, *inputs)[1](dy))
 
 
-def _convolution(shape, a, b, *, wanted, padding, strides, dilation):
+def _convolution(shape, a, b, *, wanted, padding, strides, dilation, compute=None):
+    assert compute == ("int32" if a.dtype == "int8" else None)
+    if compute:
+        assert b.shape[1] % 4 == 0
+        assert max(b.shape[2:]) <= 32
+        a, b = a.astype(compute), b.astype(compute)
+
     def forward(x, w):
         assert x.ndim in (4, 5)
         assert all(p <= (k - 1) * d for p, k, d in zip(padding, w.shape[2:], dilation, strict=True))

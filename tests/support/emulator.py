@@ -86,12 +86,26 @@ def _run(program, *operands):
             buffer, at = places[index]
             assert buffer >= len(operands), "an operand is read-only"
             assert value.shape == at.shape
-            buffers[buffer] = buffers[buffer].at[at].set(value.astype(buffers[buffer].dtype))
+            buffers[buffer] = buffers[buffer].at[at].set(_store(value, buffers[buffer].dtype))
     return buffers[len(operands) : -1]  # The last is the workspace.
 
 
 def _widen(x):
-    return x.astype("float32") if x.dtype in ("bfloat16", "float16") else x
+    return x.astype("float32") if x.dtype in ("bfloat16", "float16", "float8_e4m3fn") else x
+
+
+def _store(x, dtype):
+    """cuDNN rounds and saturates a float that it stores in eight bits."""
+    if dtype == "int8" and x.dtype == "float32":
+        return jnp.clip(jnp.round(jnp.nan_to_num(x)), -128, 127).astype(dtype)
+    if dtype == "float8_e4m3fn":
+        return jax.pure_callback(
+            lambda x: np.clip(np.asarray(x), -448, 448).astype(dtype),
+            jax.ShapeDtypeStruct(x.shape, dtype),
+            x,
+            vmap_method="expand_dims",
+        )
+    return x.astype(dtype)
 
 
 def _locate(tensor, binding):
@@ -143,7 +157,9 @@ def _check_broadcast(shape, inputs):
     assert b == 1 or m * n == 1 or all(x.shape != (b, 1, 1) for x in inputs), "wrong on cuDNN"
 
 
-def _pointwise(*inputs, mode, upper_clip=None, alpha=None, dtype=None):
+def _pointwise(*inputs, mode, upper_clip=None, alpha=None, dtype=None, compute=None):
+    if not compute:
+        inputs = [x.astype("float32") if x.dtype in ("int8", "int32") else x for x in inputs]
     if mode in _POINTWISE:
         return _POINTWISE[mode](*inputs)
     name = "clipped_relu" if upper_clip is not None else mode[:-4].lower()

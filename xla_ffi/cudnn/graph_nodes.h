@@ -77,6 +77,16 @@ class GraphBuilder {
     return fe::detail::convert_from_cudnn_type(type.cudnn);
   }
 
+  // A node computes in the graph's float type, unless it names another. Its result has that type.
+  template <typename Attributes, typename Make>
+  static Value Computed(const Json& node, Attributes attributes, Make make) {
+    if (!node.contains("compute")) return make(attributes);
+    const fe::DataType_t type = TypeOf(ElementType::Parse(node["compute"]));
+    const Value result = make(attributes.set_compute_data_type(type));
+    result->set_data_type(type);
+    return result;
+  }
+
   static NormKind KindOf(const Json& node) {
     return Choose<NormKind>(
         node.at("kind"),
@@ -124,7 +134,7 @@ class GraphBuilder {
   }
 
   Values Pointwise(const Json& node, Values& in) {
-    AllowFields(node, {"op", "inputs", "mode", "upper_clip", "alpha", "dtype"});
+    AllowFields(node, {"op", "inputs", "mode", "upper_clip", "alpha", "dtype", "compute"});
     const auto mode = ParseEnum<fe::PointwiseMode_t>(node.at("mode"));
     RequireInputs(in, fe::get_pointwise_mode_port_count(mode) - 1);
     auto attributes = fe::graph::Pointwise_attributes().set_mode(mode);
@@ -133,9 +143,11 @@ class GraphBuilder {
       attributes.set_relu_upper_clip(node["upper_clip"].get<double>());
     }
     if (node.contains("alpha")) attributes.set_elu_alpha(node["alpha"].get<double>());
-    const Value result = in.size() == 1   ? graph_.pointwise(in[0], attributes)
-                         : in.size() == 2 ? graph_.pointwise(in[0], in[1], attributes)
-                                          : graph_.pointwise(in[0], in[1], in[2], attributes);
+    const Value result = Computed(node, attributes, [&](const auto& all) {
+      return in.size() == 1   ? graph_.pointwise(in[0], all)
+             : in.size() == 2 ? graph_.pointwise(in[0], in[1], all)
+                              : graph_.pointwise(in[0], in[1], in[2], all);
+    });
     if (node.contains("dtype")) result->set_data_type(TypeOf(ElementType::Parse(node["dtype"])));
     return {result};
   }
@@ -148,7 +160,7 @@ class GraphBuilder {
 
   // Of x, w and y, in that order, takes two and gives the `wanted` one.
   Values Convolution(const Json& node, Values& in) {
-    AllowFields(node, {"op", "inputs", "wanted", "padding", "strides", "dilation"});
+    AllowFields(node, {"op", "inputs", "wanted", "padding", "strides", "dilation", "compute"});
     RequireInputs(in, 2);
     const auto per_axis = [&](const char* field, int64_t low) {
       const auto values = Integers(node.at(field), low, kMaxElements);
@@ -160,6 +172,7 @@ class GraphBuilder {
       attributes.set_stride(per_axis("strides", 1)).set_dilation(per_axis("dilation", 1));
       return attributes;
     };
+    Require(node.at("wanted") == "y" || !node.contains("compute"), "a gradient is in floats");
     switch (Choose<char>(node.at("wanted"), {{"x", 'x'}, {"w", 'w'}, {"y", 'y'}})) {
       case 'x':
         return MustBeOutputs(
@@ -168,7 +181,8 @@ class GraphBuilder {
         return MustBeOutputs(
             {graph_.conv_wgrad(in[1], in[0], with_window(fe::graph::Conv_wgrad_attributes()))});
       default:
-        return {graph_.conv_fprop(in[0], in[1], with_window(fe::graph::Conv_fprop_attributes()))};
+        return {Computed(node, with_window(fe::graph::Conv_fprop_attributes()),
+                         [&](const auto& all) { return graph_.conv_fprop(in[0], in[1], all); })};
     }
   }
 

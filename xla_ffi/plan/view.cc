@@ -20,21 +20,23 @@ ElementType ElementType::Parse(const Json& name) {
   const auto own = [](XLA_FFI_DataType xla, int64_t bytes) {
     return ElementType{xla, CUDNN_DATA_UINT8, bytes, false};
   };
-  return Choose<ElementType>(name, {{"bfloat16", {XLA_FFI_DataType_BF16, CUDNN_DATA_BFLOAT16, 2}},
-                                    {"float16", {XLA_FFI_DataType_F16, CUDNN_DATA_HALF, 2}},
-                                    {"float32", {XLA_FFI_DataType_F32, CUDNN_DATA_FLOAT, 4}},
-                                    {"float64", {XLA_FFI_DataType_F64, CUDNN_DATA_DOUBLE, 8}},
-                                    {"int32", {XLA_FFI_DataType_S32, CUDNN_DATA_INT32, 4}},
-                                    {"uint8", {XLA_FFI_DataType_U8, CUDNN_DATA_UINT8, 1}},
-                                    {"bool", own(XLA_FFI_DataType_PRED, 1)},
-                                    {"complex64", own(XLA_FFI_DataType_C64, 8)},
-                                    {"complex128", own(XLA_FFI_DataType_C128, 16)},
-                                    {"int8", own(XLA_FFI_DataType_S8, 1)},
-                                    {"int16", own(XLA_FFI_DataType_S16, 2)},
-                                    {"int64", own(XLA_FFI_DataType_S64, 8)},
-                                    {"uint16", own(XLA_FFI_DataType_U16, 2)},
-                                    {"uint32", own(XLA_FFI_DataType_U32, 4)},
-                                    {"uint64", own(XLA_FFI_DataType_U64, 8)}});
+  return Choose<ElementType>(
+      name, {{"bfloat16", {XLA_FFI_DataType_BF16, CUDNN_DATA_BFLOAT16, 2}},
+             {"float16", {XLA_FFI_DataType_F16, CUDNN_DATA_HALF, 2}},
+             {"float32", {XLA_FFI_DataType_F32, CUDNN_DATA_FLOAT, 4}},
+             {"float64", {XLA_FFI_DataType_F64, CUDNN_DATA_DOUBLE, 8}},
+             {"float8_e4m3fn", {XLA_FFI_DataType_F8E4M3FN, CUDNN_DATA_FP8_E4M3, 1}},
+             {"int8", {XLA_FFI_DataType_S8, CUDNN_DATA_INT8, 1}},
+             {"int32", {XLA_FFI_DataType_S32, CUDNN_DATA_INT32, 4}},
+             {"uint8", {XLA_FFI_DataType_U8, CUDNN_DATA_UINT8, 1}},
+             {"bool", own(XLA_FFI_DataType_PRED, 1)},
+             {"complex64", own(XLA_FFI_DataType_C64, 8)},
+             {"complex128", own(XLA_FFI_DataType_C128, 16)},
+             {"int16", own(XLA_FFI_DataType_S16, 2)},
+             {"int64", own(XLA_FFI_DataType_S64, 8)},
+             {"uint16", own(XLA_FFI_DataType_U16, 2)},
+             {"uint32", own(XLA_FFI_DataType_U32, 4)},
+             {"uint64", own(XLA_FFI_DataType_U64, 8)}});
 }
 
 View::View(const Json& description)

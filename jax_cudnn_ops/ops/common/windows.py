@@ -49,15 +49,18 @@ class Images:
         x = x.reshape(math.prod(self.batch), *x.shape[len(self.batch) :])
         return jnp.moveaxis(x, 1, -1) if self.channels_first else x
 
+    def restored(self, y: Array) -> Array:
+        """The inverse of `canonical`."""
+        y = jnp.moveaxis(y, -1, 1) if self.channels_first else y
+        return y.reshape(self.batch + y.shape[1:])
+
     def apply(self, f: Callable[..., Array], x: Array, *rest: Any) -> Array:
         """`f(self.canonical(x), *rest)`, given back the user's axes."""
 
-        def restored(x: Array, *rest: Any) -> Array:
-            y = f(self.canonical(x), *rest)
-            y = jnp.moveaxis(y, -1, 1) if self.channels_first else y
-            return y.reshape(self.batch + y.shape[1:])
+        def wrapped(x: Array, *rest: Any) -> Array:
+            return self.restored(f(self.canonical(x), *rest))
 
-        return sharding.keep_batch_sharded(restored, (x, *rest), (x, 0 if self.batch else None), 0)
+        return sharding.keep_batch_sharded(wrapped, (x, *rest), (x, 0 if self.batch else None), 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,13 +14,11 @@ from jax_cudnn_ops.core import Implementation, arguments
 from jax_cudnn_ops.ops.common import limits
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
-from jax_cudnn_ops.ops.common.windows import SAME, Images, Padding, PerAxis, Window, per_axis
-from jax_cudnn_ops.ops.convolution import primitives
+from jax_cudnn_ops.ops.common.windows import SAME, Padding, PerAxis, Window, per_axis
+from jax_cudnn_ops.ops.convolution import checks, primitives
 from jax_cudnn_ops.ops.convolution.choice import Case, choose_for
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.pointwise.activation import activate
-
-_LAYOUT_HINT = "The window comes first, and channels_first=True applies to x alone."
 
 
 def conv(
@@ -61,27 +59,11 @@ def conv(
         (2, 4, 4, 16)
     """
     op = "conv"
-    x, kernel, images, groups = _check_operands(op, x, kernel, groups, channels_first)
-    *shape, per_group, features = kernel.shape
-    if per_group * groups != images.channels or features % groups:
-        raise ValueError(
-            f"{op}: kernel must have shape (*window, {images.channels} / {groups}, a multiple of "
-            f"{groups}) to match x {x.shape} and groups, got {kernel.shape}. {_LAYOUT_HINT}"
-        )
-    if isinstance(padding, str):
-        padding = arguments.choice(op, "padding", padding.upper(), (*SAME, "VALID", "CAUSAL"))
-        padding = _causal(shape, dilation) if padding == "CAUSAL" else padding
-    window = Window.parse(op, tuple(shape), images.sizes, strides, padding, dilation)
-    expected = images.shape(window.output_sizes, features)
-    limits.check_growth(op, x, expected, "padding")
+    x, kernel, images, groups = checks.operands(op, x, kernel, groups, channels_first)
+    window = checks.window(op, x, kernel, images, groups, strides, padding, dilation)
+    features = kernel.shape[-1]
     bias = _check_bias(op, bias, features)
-    if residual is not None:
-        residual = arguments.array(op, "residual", residual)
-        if residual.shape != expected:
-            raise ValueError(
-                f"{op}: residual must have the result's shape {expected}, got {residual.shape}. "
-                "Broadcast it, or check strides and padding."
-            )
+    residual = checks.residual(op, residual, images.shape(window.output_sizes, features))
     function = Activation.after(op, activation)
     flip_kernel = arguments.flag(op, "flip_kernel", flip_kernel)
     dtype = _result_dtype(x, kernel, bias, residual)
@@ -91,7 +73,7 @@ def conv(
     context = choose_for(op, implementation, [x, kernel], case)
 
     def convolve(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Array:
-        kernel = jnp.flip(kernel, range(len(shape))) if flip_kernel else kernel
+        kernel = jnp.flip(kernel, range(kernel.ndim - 2)) if flip_kernel else kernel
         addends = [] if residual is None else [images.canonical(residual)]
         addends += [] if bias is None else [bias]
         operands = [array.astype(dtype) for array in (x, kernel, *addends)]
@@ -132,7 +114,7 @@ def conv_transpose(
         [ 1. 10.  2. 20.]
     """
     op = "conv_transpose"
-    x, kernel, images, groups = _check_operands(op, x, kernel, groups, channels_first)
+    x, kernel, images, groups = checks.operands(op, x, kernel, groups, channels_first)
     *shape, per_group, channels = kernel.shape
     if channels != images.channels or channels % groups:
         raise ValueError(
@@ -156,28 +138,6 @@ def conv_transpose(
         return activate(Activation.after(op, None), addends, dtype, context.if_cudnn_is_required)
 
     return images.apply(convolve, x, kernel, bias)
-
-
-def _check_operands(
-    op: str, x: Any, kernel: Any, groups: Any, channels_first: bool
-) -> tuple[Array, Array, Images, int]:
-    x, kernel = arguments.array(op, "x", x), arguments.array(op, "kernel", kernel)
-    if not 3 <= kernel.ndim <= 5 or 0 in kernel.shape[:-2]:
-        raise ValueError(
-            f"{op}: kernel must have 1 to 3 window axes, none empty, and two of channels, "
-            f"got {kernel.shape}. {_LAYOUT_HINT}"
-        )
-    images = Images.parse(op, "x", x, kernel.ndim - 2, channels_first)
-    return x, kernel, images, arguments.integer(op, "groups", groups, minimum=1)
-
-
-def _causal(window: list[int], dilation: Any) -> Padding:
-    if len(window) != 1:
-        raise ValueError(
-            f'conv: padding "CAUSAL" needs a window of one axis, got {tuple(window)}. '
-            "Pass a (low, high) pair for each axis."
-        )
-    return [((window[0] - 1) * per_axis("conv", "dilation", dilation, 1)[0], 0)]
 
 
 def _check_bias(op: str, value: Any, features: int) -> Array | None:

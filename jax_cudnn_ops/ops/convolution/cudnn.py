@@ -18,7 +18,7 @@ from jax_cudnn_ops.ops.convolution.reference import ROLES, Convolution, by_role
 from jax_cudnn_ops.runtime import MAX_BATCH, Graph, View, check_size, custom_call, map_groups
 
 # These lose digits, or carry a NaN beyond its window.
-_INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
+INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
 _WRONG_3D_DATA_GRADIENT = 23  # An engine that PyTorch blocks for its wrong results.
 _SCRATCH, _SPLIT_SUMS = 2**22, 2**26  # Bytes.
 
@@ -127,7 +127,7 @@ def _call(
         [output],
         options,
         tune=custom_call.is_worth_timing(options, max(x.size for x in tensors)),
-        exclude=[*_INEXACT, "TENSOR_CORE"] if channels_first else _INEXACT,
+        exclude=[*INEXACT, "TENSOR_CORE"] if channels_first else INEXACT,
         avoid=[_WRONG_3D_DATA_GRADIENT] if (wanted, len(shape)) == ("x", 5) else [],
     )
     kernel = known["w"] if "w" in known else ShapeDtypeStruct(shape, dtype)

@@ -53,7 +53,7 @@ _SOLVERS = [Backend("cudnn", run) for run in (cudnn.solve_stem, cudnn.solve)]
 _solve = Op("convolution", reference.solve, [Backend("native", native.solve), *_SOLVERS])
 
 
-def _product_rule(
+def product_rule(
     conv: Convolution, known: Mapping[str, Array], tangents: Any, context: Context
 ) -> list[Array]:
     """The terms of `d solve(a, b) = solve(da, b) + solve(a, db)`."""
@@ -65,7 +65,7 @@ def _product_rule(
 def _jvp(
     result: Array, operands: Any, tangents: Any, *, conv: Convolution, wanted: str, context: Context
 ) -> Array:
-    terms = _product_rule(conv, by_role(wanted, operands), tangents, context)
+    terms = product_rule(conv, by_role(wanted, operands), tangents, context)
     return functools.reduce(operator.add, terms)
 
 
@@ -82,18 +82,17 @@ def _transpose(
     return solve(conv, {**known, wanted: cotangent}, context)
 
 
-def _batch(*operands: Array, conv: Convolution, wanted: str, context: Context) -> Array:
-    """With a shared kernel a mapped axis is more batch, and otherwise more groups."""
+def batch(solve: Any, *operands: Array, conv: Convolution, wanted: str, context: Context) -> Array:
+    """For `solve`: with a shared kernel a mapped axis is more batch, and otherwise more groups."""
     (size,) = jnp.broadcast_shapes(*(x.shape[:1] for x in operands))
     known = by_role(wanted, operands)
     if size == 0:
-        return jax.vmap(functools.partial(reference.solve, conv=conv, wanted=wanted))(
-            *(spread(x, 0) for x in operands)
-        )
+        empty = {role: spread(x, 0) for role, x in known.items()}
+        return jax.vmap(lambda known: solve(conv, known, XLA))(empty)
     if "w" in known and len(known["w"]) == 1:
-        batch = known["y" if wanted == "x" else "x"].shape[1]
+        items = known["y" if wanted == "x" else "x"].shape[1]
         result = solve(conv, {role: lax.collapse(x, 0, 2) for role, x in known.items()}, context)
-        return result.reshape(size, batch, *result.shape[1:])
+        return result.reshape(size, items, *result.shape[1:])
     joined = {
         role: lax.collapse(jnp.moveaxis(spread(x, size), 0, -2), x.ndim - 2)
         for role, x in known.items()
@@ -102,7 +101,7 @@ def _batch(*operands: Array, conv: Convolution, wanted: str, context: Context) -
     return jnp.moveaxis(result.reshape(*result.shape[:-1], size, result.shape[-1] // size), -2, 0)
 
 
-_solve.def_batch(_batch, broadcasts=True)
+_solve.def_batch(functools.partial(batch, solve), broadcasts=True)
 
 
 def _unfused(
@@ -138,7 +137,7 @@ _fused_and_argument = Op(
 def _tangent(y: Array, at: Array, operands: Any, tangents: Any, **params: Any) -> Array:
     """dy = f'(at) (conv(dx, w) + conv(x, dw) + db)."""
     context = params["context"]
-    terms = _product_rule(params["conv"], by_role("y", operands[:2]), tangents[:2], context)
+    terms = product_rule(params["conv"], by_role("y", operands[:2]), tangents[:2], context)
     terms += tangents[2:]
     return activation_tangent(params["function"], y, [at], terms, context.if_cudnn_is_required)
 

@@ -22,7 +22,7 @@ def is_stem(window: Window, kernel: Shape, dtype: Any) -> bool:
     is_strided_image = len(window.shape) == 2 and window.strides[1] > 1 == window.dilation[1]
     fills_tiles = channels <= 4 and columns * channels > 16 and features % 8 == 0
     reach = window.sizes[-1] + window.strides[-1] + sum(map(abs, window.padding[-1]))
-    return is_strided_image and fills_tiles and reach < 2**28 and dtype.itemsize == 2
+    return is_strided_image and fills_tiles and reach < 2**28 and dtype.itemsize <= 2
 
 
 def unfold_window(window: Window) -> Window:
@@ -46,7 +46,7 @@ def unfold_image(x: Array, window: Window) -> Array:
         "ops/convolution/unfold",
         [x],
         [y],
-        blocks=kernels.count_blocks(y.size // 8),
+        blocks=kernels.count_blocks(y.size * x.itemsize // 16),
         T=x.dtype,
         kLines=math.prod(lines),
         kLength=width * channels,

@@ -6,7 +6,7 @@
 // kWindows (in a row), kChannels (of the result), kThreads
 #include "constants"
 
-constexpr int kWidth = 8;
+constexpr int kWidth = 16 / sizeof(T);
 
 extern "C" __global__ void __launch_bounds__(kThreads) unfold(Tensor<const T> x, Tensor<T> y) {
   const int thread = blockIdx.x * kThreads + threadIdx.x;

@@ -197,8 +197,11 @@ def _run(
     resets = None if resets is None else _check_resets(op, resets, x, network)
     reverse = _check_reverse(op, reverse, network)
     rate, key = _check_dropout(op, dropout_rate, key)
-    keeps_dtype = (cell.memory,) if dtype is None else State._fields
-    dtype = _promote(cell, x, network, state) if dtype is None else _check_dtype(op, dtype)
+    keeps_dtype: tuple[Any, ...]
+    if dtype is None:
+        keeps_dtype, dtype = (cell.memory,), _promote(cell, x, network, state)
+    else:
+        keeps_dtype, dtype = State._fields, arguments.dtype(op, dtype, FLOATS)
     case = cell, network, dtype, resets, steps, math.prod(batch)
     context = choose(op, implementation, BACKENDS, [x, network.layers[0][0].w_hh], *case)
     is_left_to_xla = context.backend == "xla" and context.options.implementation == "auto"
@@ -219,20 +222,6 @@ def _promote(cell: Cell, x: Array, network: Network, state: Any) -> np.dtype:
     if state and cell.memory and getattr(state, cell.memory).dtype != FLOAT64:
         state = state._replace(**{cell.memory: None})
     return arguments.inexact_dtype(jnp.result_type(*jax.tree.leaves((x, network.layers, state))))
-
-
-def _check_dtype(op: str, value: Any) -> np.dtype:
-    try:
-        is_known = np.dtype(value) in FLOATS and not isinstance(value, Array)
-    except (TypeError, ValueError):
-        is_known = False
-    if not is_known:
-        raise TypeError(
-            f"{op}: dtype must be a float type of 16 bits or more, got {value!r:.60}. "
-            "Pass jnp.bfloat16, or None for the dtype of the arguments."
-        )
-    # Without x64, JAX warns of float64 and takes float32.
-    return jax.eval_shape(lambda: jnp.zeros((), value)).dtype
 
 
 def _check_state(op: str, state: Any, network: Network, batch: tuple[int, ...]) -> State:

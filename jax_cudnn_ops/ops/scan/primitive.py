@@ -11,9 +11,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, mapped_aval
 from jax.interpreters import ad, partial_eval
 
 from jax_cudnn_ops.core import (
+    AnyDtypeOp,
     Backend,
     Context,
-    Op,
     functions,
     is_linear,
     jvp_of,
@@ -21,7 +21,6 @@ from jax_cudnn_ops.core import (
     settings,
     sharding,
 )
-from jax_cudnn_ops.core.backend import require_static
 from jax_cudnn_ops.core.vjp import over_groups
 from jax_cudnn_ops.ops.scan import derivative, native
 from jax_cudnn_ops.ops.scan.graph import plain_step
@@ -32,15 +31,11 @@ _RUN = 8  # The steps that a backward pass computes again from one saved state.
 _MOST_UNROLLED = 160  # Nodes in the step of such a loop.
 
 
-class _Scan(Op):
+class _Scan(AnyDtypeOp):
     """Its body was traced for its operands' own types, which may be any."""
 
     def _together(self, operands: Any) -> Any:
         return operands
-
-    def _needs_a_kernel(self, arrays: Sequence[Any]) -> bool:
-        require_static([size for x in arrays for size in x.shape])
-        return all(x.size for x in arrays)
 
 
 def _on_any_mesh(*operands: Arrays, loop: Loop) -> tuple[Arrays, Arrays]:

@@ -10,6 +10,7 @@ from jax_cudnn_ops.rewrite.rules import (
     lstm,
     norm,
     pooling,
+    quantized,
     recurrence,
     resize,
     sampling,
@@ -17,7 +18,7 @@ from jax_cudnn_ops.rewrite.rules import (
 
 RULES: Mapping[str, Sequence[Rule]] = {
     "add": [recurrence.match],
-    "conv_general_dilated": [convolution.match],
+    "conv_general_dilated": [quantized.match, quantized.match_alone, convolution.match],
     "custom_vjp_call": [lstm.match],
     "dot_general": [attention.match],
     "jit": [resize.match, sampling.match],

@@ -16,7 +16,7 @@ from jax_cudnn_ops.ops.convolution import primitives
 from jax_cudnn_ops.ops.convolution.choice import Case, choose_for
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.rewrite import layouts
-from jax_cudnn_ops.rewrite.graph import Atom, Graph, dtype_of, shape_of
+from jax_cudnn_ops.rewrite.graph import Atom, Graph, dtype_of, require, shape_of
 from jax_cudnn_ops.rewrite.layouts import Factors, Layout
 from jax_cudnn_ops.rewrite.matches import Match, NearMiss
 from jax_cudnn_ops.rewrite.rules.epilogue import Epilogue
@@ -60,8 +60,17 @@ class Call(NamedTuple):
     def op(self) -> str:
         return "conv_transpose" if max(self.lhs_dilation) > 1 else "conv"
 
+    @property
+    def forward(self) -> Convolution:
+        """On an input that is already dilated."""
+        sizes = np.subtract(self.inputs, 1) * self.lhs_dilation + 1
+        geometry = self.taps, self.strides, self.rhs_dilation, self.lows
+        window = _window(*geometry, tuple(sizes.tolist()), self.outputs)
+        return Convolution(window, self.groups, self.precision)
+
 
 def match(graph: Graph, eqn: JaxprEqn) -> Match:
+    require(dtype_of(eqn.invars[0]) != jnp.int8)  # That has a rule of its own.
     shapes = [shape_of(x) for x in (*eqn.invars, *eqn.outvars)]
     if not 3 <= len(shapes[0]) <= 5 or dtype_of(eqn.outvars[0]) != dtype_of(eqn.invars[0]):
         raise NearMiss("conv", "ours has 1 to 3 spatial axes, and one dtype", *eqn.invars)
@@ -69,11 +78,8 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match:
     reading = _reading(eqn, call)
     if reading is not _forward:
         return Match(call.op, eqn.invars, eqn.outvars, _gradient, dict(call=call, reading=reading))
-    x, call = _unpadded(graph, eqn.invars[0], call)
-    bias, whole = space[call.orders[2][-1]], layouts.joined(*space)
-    end = Epilogue(eqn.outvars[0], space).with_addend(graph, bias, whole)
-    if end.addends:
-        end = end.with_addend(graph, whole if end.addends[0].factors == bias else bias)
+    x, call = unpadded(graph, eqn.invars[0], call)
+    end = Epilogue(eqn.outvars[0], space).with_bias_and_residual(graph, space[call.orders[2][-1]])
     end = end.with_activation(graph)
     params = dict(
         call=call,
@@ -110,7 +116,7 @@ def _reading(eqn: JaxprEqn, call: Call) -> Any:
     raise NearMiss(call.op, "XLA is as fast on this kind of kernel gradient", *eqn.invars)
 
 
-def _unpadded(graph: Graph, x: Atom, call: Call) -> tuple[Atom, Call]:
+def unpadded(graph: Graph, x: Atom, call: Call) -> tuple[Atom, Call]:
     """XLA would fold zeros around the input into the convolution, and so must we."""
     pad = graph.maker(x, "pad")
     if pad is None or graph.constant(pad.invars[1]) != 0 or len(graph.readers(x)) > 1:
@@ -134,10 +140,7 @@ def _forward(
     result: Layout,
 ) -> Array:
     x, w = lhs.transpose(call.orders[0]), rhs.transpose(call.orders[1])
-    window = _window(
-        call.taps, call.strides, call.rhs_dilation, call.lows, call.inputs, call.outputs
-    )
-    conv = Convolution(window, call.groups, call.precision)
+    conv = call.forward
     context = choose_for(
         "conv", None, [x, w], Case(conv, len(x), w.shape, x.dtype, addends=len(addends))
     )

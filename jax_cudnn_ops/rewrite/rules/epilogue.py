@@ -1,7 +1,7 @@
 """The additions and the activation after an op, which its kernel can apply on the way out."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,47 +28,70 @@ class Addend(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """`result` is `activation(y + addends)`, in this layout."""
+    """`result` is `activation(y * scale + addends)`, in this layout."""
 
     result: Var
     layout: Layout
     addends: tuple[Addend, ...] = ()
     activation: str | None = None
+    scale: Addend | None = None
+
+    def with_scale(self, graph: Graph, *choices: Factors) -> "Epilogue":
+        """Takes in an array by which `y` is multiplied, if it runs through one of `choices`."""
+        end, scale = self._next(graph, "mul", choices)
+        return end._replace(scale=scale)
 
     def with_addend(self, graph: Graph, *choices: Factors) -> "Epilogue":
-        """Takes in an array that is added next, if it runs through one of `choices`."""
-        y, layout = _behind_views(graph, self.result, self.layout)
-        add = graph.only_reader(y, "add")
-        others = [x for x in add.invars if x is not y] if add else []
-        if not add or not others or not layouts.keeps_size(add, y):
-            return self
-        array, factors = others[0], layouts.of_operand(add, others[0], layout)
-        addend = Addend(*layouts.origin(graph, array, factors))
-        if layouts.union(addend.factors) not in map(layouts.union, choices):
-            return self
-        return Epilogue(add.outvars[0], layout, (*self.addends, addend))
+        """The same for one that is added next."""
+        end, addend = self._next(graph, "add", choices)
+        return end._replace(addends=(*self.addends, addend)) if addend else self
+
+    def with_bias_and_residual(self, graph: Graph, bands: Factors) -> "Epilogue":
+        """Takes in either or both, in either order."""
+        whole = layouts.union(*self.layout)
+        end = self.with_addend(graph, bands, whole)
+        if not end.addends:
+            return end
+        has_bias = layouts.union(end.addends[0].factors) == bands
+        return end.with_addend(graph, whole if has_bias else bands)
+
+    def with_views(self, graph: Graph) -> "Epilogue":
+        """Goes on through reshapes and transpositions."""
+        y, layout = self.result, self.layout
+        while (view := graph.only_reader(y, *VIEWS)) and layouts.is_view(view):
+            if not layouts.keeps_size(view, y) or _mixes_axes(view):
+                break
+            try:
+                y, layout = view.outvars[0], layouts.of_result(view, layout)
+            except Mismatch:
+                break
+        return self._replace(result=y, layout=layout)
 
     def with_activation(self, graph: Graph) -> "Epilogue":
         """`maximum(y, 0)` is none, because its gradient at zero is not that of a relu."""
-        y, layout = _behind_views(graph, self.result, self.layout)
+        y, layout, *_ = self.with_views(graph)
         for eqn in reversed(_functions_of(graph, y) if dtype_of(y) in FLOATS else []):
             region = graph.between([y], eqn.outvars)
             if not (graph.is_read_outside(y, region) or matches.leaks(graph, region, eqn.outvars)):
                 digest = digests.digest(graph, [y], eqn.outvars)
                 if name := _known(dtype_of(y)).get(digest):
-                    return Epilogue(eqn.outvars[0], layout, self.addends, name)
+                    return self._replace(result=eqn.outvars[0], layout=layout, activation=name)
         return self
 
-
-def _behind_views(graph: Graph, y: Var, layout: Layout) -> tuple[Var, Layout]:
-    while (view := graph.only_reader(y, *VIEWS)) and layouts.is_view(view):
-        if not layouts.keeps_size(view, y) or _mixes_axes(view):
-            break
-        try:
-            y, layout = view.outvars[0], layouts.of_result(view, layout)
-        except Mismatch:
-            break
-    return y, layout
+    def _next(
+        self, graph: Graph, name: str, choices: Sequence[Factors]
+    ) -> tuple["Epilogue", Addend | None]:
+        y, layout, *_ = self.with_views(graph)
+        eqn = graph.only_reader(y, name)
+        others = [x for x in eqn.invars if x is not y] if eqn else []
+        if not eqn or not others or not layouts.keeps_size(eqn, y):
+            return self, None
+        other = Addend(
+            *layouts.origin(graph, others[0], layouts.of_operand(eqn, others[0], layout))
+        )
+        if layouts.union(other.factors) not in map(layouts.union, choices):
+            return self, None
+        return self._replace(result=eqn.outvars[0], layout=layout), other
 
 
 def _mixes_axes(view: JaxprEqn) -> bool:

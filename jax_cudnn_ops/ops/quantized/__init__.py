@@ -1,0 +1,1 @@
+"""Eight-bit inference: `quantize`, and convolutions of int8 and FP8."""

@@ -1,0 +1,164 @@
+"""An eight-bit convolution and all that follows it as one cuDNN graph, and `quantize` as one."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jax_cudnn_ops.core import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Context, Options, patches
+from jax_cudnn_ops.ops.common import elementwise, windows
+from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.shapes import round_up
+from jax_cudnn_ops.ops.convolution import stem
+from jax_cudnn_ops.ops.convolution.cudnn import INEXACT
+from jax_cudnn_ops.ops.convolution.reference import IDENTITY, Convolution
+from jax_cudnn_ops.ops.quantized.reference import EIGHT_BITS, FLOAT8, INT8, INT32, Terms, sum_dtype
+from jax_cudnn_ops.runtime import (
+    MAX_BATCH,
+    Graph,
+    Value,
+    View,
+    check_size,
+    custom_call,
+    device,
+    map_groups,
+    where,
+)
+
+_STORED = (*EIGHT_BITS, BFLOAT16, FLOAT16, FLOAT32)  # What a float32 graph reads and writes.
+_LONGEST_WINDOW = 32
+_TILE, _GROUP_TILE = 16, 4  # Input channels: for the fastest engine, and for any with groups.
+_WORKSPACE = 2**22  # Bytes.
+
+
+def _lacks(dtype: np.dtype) -> str | None:
+    capability = device.target().compute_capability
+    if dtype == FLOAT8 and capability and capability < 8.9:
+        return f"FP8 needs compute capability 8.9, not {capability}"
+    return None
+
+
+def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
+    if max(conv.window.shape) > _LONGEST_WINDOW:
+        return f"in eight bits, cuDNN takes windows of up to {_LONGEST_WINDOW} places along an axis"
+    return _lacks(w.dtype) or _lacks(dtype) or patches.of_products()
+
+
+def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
+    if conv.groups > 1 and w.shape[-2] < _GROUP_TILE:
+        return f"cuDNN would pad each group to {_GROUP_TILE} channels"
+    return None
+
+
+def sums(context: Context, x: Array, w: Array, *, conv: Convolution) -> Array:
+    return _convolve(context, x, w, Terms(), conv, IDENTITY, sum_dtype(x.dtype))
+
+
+def fused(
+    context: Context,
+    x: Array,
+    w: Array,
+    terms: Terms,
+    *,
+    conv: Convolution,
+    function: Activation,
+    dtype: np.dtype,
+) -> Array | None:
+    if dtype not in _STORED:
+        return None
+    residual = terms.residual if terms.residual is None else _storable(terms.residual)
+    terms = jax.tree.map(lambda a: a.astype(FLOAT32), terms._replace(residual=None))
+    return _convolve(context, x, w, terms._replace(residual=residual), conv, function, dtype)
+
+
+def _storable(x: Array) -> Array:
+    return x if x.dtype in _STORED else x.astype(FLOAT32)
+
+
+def _convolve(
+    context: Context,
+    x: Array,
+    w: Array,
+    terms: Terms,
+    conv: Convolution,
+    function: Activation,
+    dtype: np.dtype,
+) -> Array:
+    """Divides the batch among devices, and to stay within cuDNN's limits."""
+    shape, (leaves, tree) = conv.shape_of("y", dict(x=x, w=w)), jax.tree.flatten(terms)
+
+    def call(x: Array, w: Array, *leaves: Array) -> Array:
+        arranged = _arrange(x, w[0], conv)
+        return _call(context.options, *arranged, jax.tree.unflatten(tree, leaves), function, dtype)
+
+    largest = jax.eval_shape(lambda x, w: _arrange(x, w, conv)[0], x, w).shape
+    largest = max(map(math.prod, (largest, shape)))
+    limits = dict(shards=context.shards(len(x)), elements=largest, most_rows=MAX_BATCH)
+    return map_groups(call, [x, w[None], *leaves], **limits).reshape(shape)
+
+
+def _arrange(x: Array, w: Array, conv: Convolution) -> tuple[Array, Array, Convolution]:
+    """The same convolution, with channels that fill cuDNN's tiles."""
+    if conv.groups == 1 and stem.is_stem(conv.window, w.shape, w.dtype):
+        unfolded = dataclasses.replace(conv, window=stem.unfold_window(conv.window))
+        image = stem.unfold_image(x.view(INT8), conv.window).view(x.dtype)
+        return image, stem.unfold_kernel(w), unfolded
+    channels = w.shape[-2]
+    if missing := round_up(channels, _TILE if conv.groups == 1 else _GROUP_TILE) - channels:
+        grouped = x.reshape(*x.shape[:-1], conv.groups, channels)
+        x = _lengthen(grouped, -1, missing).reshape(*x.shape[:-1], -1)
+        w = _lengthen(w, -2, missing)
+    return x, w, conv
+
+
+def _lengthen(x: Array, axis: int, zeros: int) -> Array:
+    return jnp.pad(x, [(0, zeros * (each == axis % x.ndim)) for each in range(x.ndim)])
+
+
+def _call(
+    options: Options,
+    x: Array,
+    w: Array,
+    conv: Convolution,
+    terms: Terms,
+    function: Activation,
+    dtype: np.dtype,
+) -> Array:
+    geometry, padding = conv.window.for_cudnn()
+    del geometry["window"]
+    result = ShapeDtypeStruct(conv.shape_of("y", dict(x=x, w=w)), dtype)
+    inputs = [windows.pad(x, padding), jnp.moveaxis(w, -1, 0), *jax.tree.leaves(terms)]
+    tensors: list[Any] = [*inputs, result]
+    check_size(*tensors)
+    *views, output = (View.image(i, a.shape) for i, a in enumerate(tensors))
+
+    graph, exact = Graph(*views), dict(compute=INT32.name) if x.dtype == INT8 else {}
+    sums = graph.add("convolution", graph.inputs[:2], wanted="y", **geometry, **exact)
+    terms = jax.tree.unflatten(jax.tree.structure(terms), graph.inputs[2:])
+    y = function.on_graph(terms.applied_to(sums))
+    if dtype == FLOAT16:
+        y = _clamp(y, float(jnp.finfo(dtype).max))  # A store saturates only in eight bits.
+    if y is sums:  # Alone, a convolution gets engines that are not made for the tensor cores.
+        y = sums.apply("IDENTITY", **exact if dtype == INT32 else {})
+    tune = custom_call.is_worth_timing(options, max(a.size for a in tensors))
+    step = graph.step([y], [output], options, tune=tune, exclude=INEXACT)
+    workspace_bytes = custom_call.optional_workspace(options, _WORKSPACE)
+    return custom_call.run([step], inputs, result, workspace_bytes=workspace_bytes)
+
+
+def _clamp(x: Value, largest: float) -> Value:
+    """cuDNN's `MIN` and `MAX` drop NaN."""
+    return where(x.apply("CMP_NEQ", x), x, x.apply("MIN", largest).apply("MAX", -largest))
+
+
+def unsupported_quantize(x: Array, dtype: np.dtype) -> str | None:
+    return "cuDNN's graphs take no float64" if x.dtype == FLOAT64 else _lacks(dtype)
+
+
+def quantize(context: Context, x: Array, scale: Array, *, dtype: np.dtype) -> Array:
+    formula = elementwise.Formula(lambda x, scale: x.apply("DIV", scale))
+    return elementwise.run(context, formula, [_storable(x), scale.astype(FLOAT32)], dtype)

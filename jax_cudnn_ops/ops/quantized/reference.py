@@ -1,0 +1,140 @@
+"""Rounding into narrow types, exact sums of int8 products, and the float steps after them."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_cudnn_ops.core import FLOAT16, FLOAT32, FLOAT64, XLA, sharding
+from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.windows import Window
+from jax_cudnn_ops.ops.convolution.reference import Convolution, solve
+from jax_cudnn_ops.ops.pointwise.activation import activate
+
+INT8, FLOAT8 = EIGHT_BITS = np.dtype(jnp.int8), np.dtype(jnp.float8_e4m3fn)
+INT32 = np.dtype(jnp.int32)
+MOST_TERMS = (2**31 - 1) // 128**2
+"""Of a sum of int8 products that int32 always holds."""
+_UNROLLED_TAPS = 32
+
+
+class Terms(NamedTuple):
+    """Of `sums * scale + bias + residual * residual_scale`. Each has the rank of the sums."""
+
+    scale: Any = None
+    bias: Any = None
+    residual: Any = None
+    residual_scale: Any = None
+
+    def applied_to(self, y: Any) -> Any:
+        """In arrays, or in the values of a cuDNN graph."""
+        y = y if self.scale is None else y * self.scale
+        y = y if self.bias is None else y + self.bias
+        if self.residual is None:
+            return y
+        is_scaled = self.residual_scale is not None
+        return y + (self.residual * self.residual_scale if is_scaled else self.residual)
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    return INT32 if dtype == INT8 else FLOAT32
+
+
+def quantize(x: Array, scale: Array, *, dtype: np.dtype) -> Array:
+    wide = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+    x, scale = x.astype(wide), scale.astype(wide)
+    # XLA may multiply by a reciprocal, and so miss a tie. No tie has over 9 significant bits.
+    quotient = x / scale
+    short = lax.reduce_precision(quotient, jnp.finfo(wide).nexp, 8)
+    return saturate(jnp.where(short * scale == x, short, quotient), dtype)
+
+
+def saturate(x: Array, dtype: np.dtype) -> Array:
+    """Rounds floats to the nearest even value of `dtype`, or else to the end of its range."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+        whole = jnp.maximum(jnp.round(jnp.where(jnp.isnan(x), 0, x)), low)
+        return jnp.where(whole >= high, high, whole.astype(dtype))  # float32 rounds 2^31 - 1 up.
+    if dtype in (FLOAT8, FLOAT16):
+        largest = float(jnp.finfo(dtype).max)
+        x = jnp.clip(x, -largest, largest)
+    return (_round_to_float8(x) if dtype == FLOAT8 else x).astype(dtype)
+
+
+@jax.custom_jvp
+def _round_to_float8(x: Array) -> Array:
+    """XLA may round a cast twice, through float16, or drop one that is widened again."""
+    info = jnp.finfo(FLOAT8)
+    normal = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, info.nmant)
+    step = float(info.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, normal)
+
+
+_round_to_float8.defjvps(lambda tangent, result, x: tangent)
+
+
+def sums(x: Array, w: Array, *, conv: Convolution) -> Array:
+    """The convolution alone, in int32 or float32."""
+    if x.dtype == FLOAT8:
+        # XLA would make it an FP8 convolution again, even where cuDNN has none.
+        widened = lax.optimization_barrier([x.astype(FLOAT32), w.astype(FLOAT32)])
+        return solve(*widened, conv=conv, wanted="y")
+    return _integer_sums(*sharding.vary_together([x, w]), conv=conv)
+
+
+def _integer_sums(x: Array, w: Array, *, conv: Convolution) -> Array:
+    """One matrix product for each tap. On a GPU, XLA has no convolution with an int32 result."""
+    window, shape = conv.window, conv.shape_of("y", dict(x=x, w=w))
+    zeros = jnp.zeros_like(x, INT32, shape)
+    if 0 in (*shape, x.size):
+        return zeros
+
+    def add_tap(total: Array, tap: tuple[Any, Array]) -> tuple[Array, None]:
+        (places, weights), pixels = tap, x
+        for axis in range(len(window.shape)):
+            pixels = _under_tap(pixels, window, axis, places[axis])
+        pixels = pixels.reshape(*shape[:-1], conv.groups, len(weights))
+        products = jnp.einsum("...gc,cgo->...go", pixels, weights, preferred_element_type=INT32)
+        return total + products.reshape(shape), None
+
+    places = list(np.indices(window.shape, np.int32).reshape(len(window.shape), -1))
+    taps = w.reshape(math.prod(window.shape), w.shape[-2], conv.groups, -1)
+    # XLA fuses depthwise taps, but would keep the results of unrolled products all at once.
+    unroll = _UNROLLED_TAPS if w.shape[-2] == 1 else 1
+    return lax.scan(add_tap, zeros, (places, taps), unroll=unroll)[0]
+
+
+def _under_tap(x: Array, window: Window, axis: int, place: Array) -> Array:
+    """What this place of each window sees along a spatial axis. No padding is written out."""
+    stride, (low, high) = window.strides[axis], window.padding[axis]
+    if (window.shape[axis], stride, low, high) == (1, 1, 0, 0):
+        return x
+    starts = jnp.arange(window.output_sizes[axis], dtype=INT32) * stride - low
+    at = (slice(None),) * (1 + axis) + (starts + place * window.dilation[axis],)
+    return x.at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def finish(y: Array, terms: Terms, *, function: Activation, dtype: np.dtype) -> Array:
+    """From the sums `y` to the result."""
+    if y.dtype == dtype == INT32 and _are_whole(terms) and function.is_read_off_its_result:
+        for addend in jax.tree.leaves(terms):
+            y = _saturating_add(y, addend)
+        return jnp.maximum(y, 0) if function.kind == "relu" else y
+    wide = FLOAT64 if dtype == FLOAT64 else FLOAT32
+    y, terms = jax.tree.map(lambda a: a.astype(wide), (y, terms))
+    return saturate(activate(function, [terms.applied_to(y)], wide, XLA), dtype)
+
+
+def _are_whole(terms: Terms) -> bool:
+    is_unscaled = terms.scale is None and terms.residual_scale is None
+    return is_unscaled and all(jnp.issubdtype(a.dtype, jnp.integer) for a in jax.tree.leaves(terms))
+
+
+def _saturating_add(a: Array, b: Array) -> Array:
+    low, high = jnp.iinfo(INT32).min, jnp.iinfo(INT32).max
+    b = jnp.clip(b, max(low, jnp.iinfo(b.dtype).min), min(high, jnp.iinfo(b.dtype).max))
+    b = b.astype(INT32)
+    return jnp.clip(a, low - jnp.minimum(b, 0), high - jnp.maximum(b, 0)) + b

@@ -1,0 +1,339 @@
+"""`quantize`, and convolutions of int8 and FP8."""
+
+import json
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import oracles
+from support.harness import (
+    assert_close,
+    launches,
+    lower_for_cuda,
+    normal,
+    programs,
+    skip_auto,
+    steps,
+    targets,
+    wide,
+)
+from support.rows.pointwise import ACTIVATIONS
+
+import jax_cudnn_ops as jco
+
+FP8 = "float8_e4m3fn"
+gpu = partial(pytest.param, marks=pytest.mark.gpu)
+eight_bits = pytest.mark.parametrize("narrow", ["int8", FP8])
+assert_equal = partial(np.testing.assert_array_equal, strict=True)
+
+
+def draw(shape, narrow="int8", seed=0):
+    if narrow == FP8:
+        return normal(shape, FP8, seed)
+    return np.random.default_rng(seed).integers(-128, 128, shape, np.int8)
+
+
+def sums(x, kernel, **geometry):
+    exact = np.int64 if x.dtype == "int8" else np.float64
+    return oracles.conv(x.astype(exact), kernel.astype(exact), **geometry)
+
+
+def rounded(y, dtype):
+    y = wide(y)
+    if dtype in ("int8", "int32"):
+        return np.clip(np.rint(np.nan_to_num(y)), np.iinfo(dtype).min, np.iinfo(dtype).max)
+    largest = float(jnp.finfo(dtype).max) if dtype in (FP8, "float16") else np.inf
+    return wide(np.clip(y, -largest, largest).astype("float32").astype(dtype))
+
+
+def check_sums(found, expected):
+    if expected.dtype == np.int64:
+        assert found.dtype == "int32"
+        assert_equal(np.asarray(found, np.int64), expected)
+    else:  # Hopper's tensor cores add FP8 products with fewer digits than float32 has.
+        assert found.dtype == "float32"
+        assert_close(found, expected, 2e-3 if jax.default_backend() == "gpu" else None)
+
+
+@skip_auto
+def test_quantize_rounds_ties_to_even_and_saturates(implementation):
+    x = np.array([0.5, 1.5, -2.5, 126.5, 127.5, -128.5, 1e30, np.inf, -np.inf, np.nan], "f")
+    expected = np.array([0, 2, -2, 126, 127, -128, 127, 127, -128, 0], "int8")
+    assert_equal(jco.quantize(x, 1), expected)
+    assert_equal(jco.quantize(np.array([0, 1, -1], "f"), 0), np.array([0, 127, -128], "int8"))
+
+
+def test_a_scale_that_is_no_power_of_two_keeps_the_ties():
+    """XLA would multiply by the constant's reciprocal."""
+    ties = np.arange(-128, 127, dtype="f") + 0.5
+    scales = np.arange(1, 200, dtype="f")[:, None]
+    found = jax.jit(lambda x: jco.quantize(x, scales))(ties * scales)
+    assert_equal(found, np.broadcast_to(np.rint(ties), found.shape).astype("int8"))
+
+
+@skip_auto
+def test_quantize_to_fp8_rounds_once_at_every_tie(implementation):
+    values = np.arange(127, dtype="uint8").view(FP8).astype("f")
+    ties = (values[1:] + values[:-1]) / 2
+    x = np.concatenate([values, ties, *(np.nextafter(ties, np.float32(to)) for to in (0, 999))])
+    x = np.concatenate([x, -x, [464, 480, 1e30, np.inf, -np.inf, np.nan]], dtype="f")
+    found = jax.jit(lambda x: jco.quantize(x, 1, FP8).astype("f"))(x)
+    assert_equal(wide(found), rounded(x, FP8))
+
+
+@eight_bits
+@pytest.mark.parametrize("scale", [(), (8,), (2, 1, 1), (2, 5, 8)], ids=str)
+@pytest.mark.parametrize("given_as", ["bfloat16", "int32", FP8])
+def test_quantize_takes_any_real_array_and_broadcasts(narrow, scale, given_as, implementation):
+    x = (9 * normal((2, 5, 8))).astype(given_as)
+    scale = 2.0 ** np.random.default_rng(0).integers(-4, 3, scale)
+    found = jax.jit(partial(jco.quantize, dtype=narrow))(x, scale)
+    assert found.dtype == narrow
+    assert_equal(wide(found), rounded(wide(x) / scale, narrow))
+
+
+def test_a_python_scale_is_not_rounded_to_the_dtype_of_x():
+    assert jco.quantize(jnp.bfloat16(101), 1 / 1.2525) == 127  # 1.25 would give 126.
+
+
+@skip_auto
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (1, 0)], ids=str)
+def test_quantize_under_vmap(in_axes, implementation):
+    x, scale = normal((3, 3, 8)), np.array([0.5, 0.25, 0.125], "f")
+    pick = lambda a, axis, i: a[0] if axis is None else a.take(i, axis)  # noqa: E731
+    items = [
+        [pick(a, axis, i) for a, axis in zip((x, scale), in_axes, strict=True)] for i in range(3)
+    ]
+    inputs = [a[0] if axis is None else a for a, axis in zip((x, scale), in_axes, strict=True)]
+    found = jax.jit(jax.vmap(jco.quantize, in_axes))(*inputs)
+    assert_equal(wide(found), np.stack([rounded(a / b, "int8") for a, b in items]))
+
+
+@skip_auto
+def test_the_gradient_of_quantize(implementation):
+    def total(x, dtype):
+        return jco.quantize(x, 0.5, dtype).astype("f").sum()
+
+    x = np.array([1e-4, 0.3, -7, 1000], "f")
+    assert_equal(jax.grad(total)(x, FP8), np.array([2, 2, 2, 0], "f"))
+    assert_equal(jax.grad(total)(x, "int8"), 0 * np.abs(x))
+
+
+GEOMETRIES = [
+    ((2, 9, 16), (3, 16, 8), dict(padding=1)),
+    ((2, 9, 5), (4, 5, 3), dict(padding=[(7, 0)], dilation=2, strides=3)),
+    ((2, 7, 6, 3), (3, 2, 3, 1), dict(padding=[(0, 1), (1, 1)], strides=2)),
+    ((1, 14, 13, 3), (7, 7, 3, 8), dict(padding=3, strides=2)),
+    ((2, 5, 5, 16), (1, 1, 16, 32), dict(padding=0)),
+    ((2, 5, 5, 16), (3, 3, 8, 6), dict(padding=1, groups=2)),
+    ((2, 5, 5, 6), (3, 3, 1, 12), dict(padding=2, dilation=2, groups=6)),
+    ((1, 4, 5, 4, 10), (2, 3, 1, 5, 4), dict(padding=0, strides=(1, 2, 1), groups=2)),
+    gpu((8, 28, 28, 256), (3, 3, 256, 256), dict(padding=1)),
+    gpu((8, 28, 28, 512), (1, 1, 512, 120), dict(padding=0, strides=2)),
+    gpu((4, 64, 64, 3), (7, 7, 3, 64), dict(padding=3, strides=2)),
+    gpu((4, 28, 28, 128), (3, 3, 4, 128), dict(padding=1, groups=32)),
+    gpu((2, 12, 16, 16, 32), (3, 3, 3, 32, 48), dict(padding=1)),
+    gpu((4, 2000, 32), (32, 32, 16), dict(padding=[(62, 0)], dilation=2)),
+]
+
+
+@eight_bits
+@skip_auto
+@pytest.mark.parametrize(("shape", "kernel", "geometry"), GEOMETRIES, ids=str)
+def test_sums(shape, kernel, geometry, narrow, implementation):
+    x, kernel = draw(shape, narrow), draw(kernel, narrow, 1)
+    f = partial(jco.quantized_conv, **geometry)
+    check_sums(jax.jit(f)(x, kernel), sums(x, kernel, **geometry))
+    assert ("convolution" in steps(lower_for_cuda(f, x, kernel))) == (implementation == "cudnn")
+
+
+@given(st.data())
+def test_sums_of_any_geometry(emulated, data):
+    def each(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * rank))
+
+    rank, groups, inputs, outputs = data.draw(st.tuples(*[st.integers(1, 3)] * 4))
+    padding = list(zip(each(0, 5), each(0, 5), strict=True))
+    geometry = dict(strides=each(1, 3), dilation=each(1, 2), padding=padding, groups=groups)
+    x = draw((2, *each(5, 7), groups * inputs))
+    kernel = draw((*each(1, 3), inputs, groups * outputs), seed=1)
+    for name in ("xla", "cudnn"):
+        found = jax.jit(partial(jco.quantized_conv, implementation=name, **geometry))(x, kernel)
+        check_sums(found, sums(x, kernel, **geometry))
+
+
+@skip_auto
+@pytest.mark.parametrize(("value", "channels"), [(127, 1041), (127, 4099), (-128, 131_071)])
+def test_a_sum_that_float32_cannot_hold(value, channels, implementation):
+    x = np.full((1, 1, channels), value, "int8")
+    kernel = np.full((1, channels, 2), value, "int8")
+    assert jco.quantized_conv(x, kernel).tolist() == [[[value**2 * channels] * 2]]
+
+
+def test_a_long_window_takes_the_reference(emulated):
+    x, kernel = np.full((1, 1042, 1), 127, "int8"), np.full((1041, 1, 1), 127, "int8")
+    assert jco.quantized_conv(x, kernel, padding="VALID").ravel().tolist() == [1041 * 127**2] * 2
+
+
+@skip_auto
+def test_integer_addends_keep_int32_exact_and_saturate(implementation):
+    x, kernel = np.full((1, 1, 1041), 127, "int8"), np.full((1, 1041, 4), 127, "int8")
+    kernel[..., 2:], total = -127, 1041 * 127**2
+    f = partial(jco.quantized_conv, x, kernel, bias=np.array([2, 2**31 - 1, 2, -(2**31)], "int32"))
+    assert f(dtype="int32").ravel().tolist() == [total + 2, 2**31 - 1, 2 - total, -(2**31)]
+    found = f(residual=np.full((1, 1, 4), 2, "int8"), activation="relu", dtype="int32")
+    assert found.ravel().tolist() == [total + 4, 2**31 - 1, 0, 0]
+
+
+def test_padding_is_not_written_out():
+    x, kernel = draw((1, 4, 4, 2)), draw((3, 3, 2, 2))
+    found = jco.quantized_conv(x, kernel, dilation=10**6, implementation="xla")
+    check_sums(found, sums(x, kernel[1:2, 1:2]))
+
+
+@skip_auto
+def test_named_and_negative_padding_and_no_batch(implementation):
+    x, kernel = draw((1, 9, 4)), draw((3, 4, 4))
+    f = partial(jco.quantized_conv, x[0], kernel)
+    check_sums(f(padding="causal"), sums(x, kernel, padding=[(2, 0)])[0])
+    check_sums(f(padding=[(-2, 1)]), sums(x[:, 2:], kernel, padding=[(0, 1)])[0])
+
+
+@eight_bits
+@pytest.mark.parametrize("shape", [(0, 5, 4), (2, 0, 4), (2, 5, 0)], ids=str)
+def test_empty_arrays(shape, narrow, implementation):
+    found = jco.quantized_conv(draw(shape, narrow), draw((3, shape[2], 2), narrow), 1.0, 3.0)
+    assert_equal(found, np.full((*shape[:2], 2), 3, "f"))
+
+
+@eight_bits
+@skip_auto
+@pytest.mark.parametrize("dtype", ["int8", FP8, "int32", "float16", "bfloat16", "float32"])
+def test_results_round_to_even_and_saturate(narrow, dtype, implementation):
+    """Every step is exact here, so that only the last rounding shows."""
+    x = np.arange(-16, 16).reshape(1, 32, 1).astype(narrow)
+    scale = np.array([0.5, 1.125, 30, 2**13, 2**28, np.inf, np.nan, 2**-10], "f")
+    found = jco.quantized_conv(x, np.ones((1, 1, 8), narrow), scale, dtype=dtype)
+    assert found.dtype == dtype
+    with np.errstate(invalid="ignore"):
+        assert_equal(wide(found), rounded(wide(x) * scale, dtype))
+
+
+@skip_auto
+def test_bare_sums_saturate_in_int8(implementation):
+    x, kernel = draw((2, 6, 4)) // 8, draw((3, 4, 4)) // 8
+    found = jco.quantized_conv(x, kernel, padding=0, dtype="int8")
+    assert_equal(wide(found), rounded(sums(x, kernel), "int8"))
+
+
+@skip_auto
+def test_a_nan_in_fp8_stays_in_its_windows_and_its_group(implementation):
+    x, kernel = draw((2, 9, 6), FP8), draw((3, 3, 4), FP8)
+    x[0, 4, 0] = np.nan
+    found = jco.quantized_conv(x, kernel, padding=0, groups=2, activation="relu", dtype=FP8)
+    assert_equal(np.isnan(wide(found)), np.isnan(sums(x, kernel, groups=2)))
+
+
+@skip_auto
+@pytest.mark.parametrize("activation", ["relu", "relu6", "silu", "gelu", "leaky_relu"])
+@pytest.mark.parametrize("residual_dtype", ["int8", FP8, "bfloat16", "int32"])
+@pytest.mark.parametrize("per_band", [False, True])
+def test_all_steps_are_one_call(activation, residual_dtype, per_band, implementation):
+    x, kernel, residual = draw((2, 5, 5, 16)), draw((3, 3, 16, 8)), draw((2, 3, 3, 8), seed=2)
+    residual = residual.astype("f").astype(residual_dtype)
+    a, b, c = (
+        normal((3, 8) if per_band else 3) / np.array([1e4, 1, 50], "f")[(..., *[None] * per_band)]
+    )
+    after = dict(residual=residual, residual_scale=c, activation=activation)
+    f = partial(jco.quantized_conv, scale=a, bias=b, padding=0, **after)
+    function = ACTIVATIONS["clipped_relu" if activation == "relu6" else activation]
+    assert_close(jax.jit(f)(x, kernel), function(sums(x, kernel) * a + b + wide(residual) * c))
+    if implementation == "cudnn":
+        (program,) = map(json.loads, programs(lower_for_cuda(f, x, kernel)))
+        assert len(program["steps"][0]["plan"]["tensors"]) == 7
+
+
+def to_vectors(x, size):
+    return np.moveaxis(x.reshape(*x.shape[:-1], -1, size), -2, 1)
+
+
+@eight_bits
+@skip_auto
+@pytest.mark.parametrize("size", [None, 4, 32])
+@pytest.mark.parametrize("sizes", [(6,), (4, 5), (2, 3, 2)], ids=str)
+def test_layouts(size, sizes, narrow, implementation):
+    x, kernel = draw((2, *sizes, 64), narrow), draw((*[2] * len(sizes), 32, 96), narrow)
+    residual, scale = draw((2, *sizes, 96), narrow), normal(96)
+    arrange = partial(to_vectors, size=size) if size else lambda a: np.moveaxis(a, -1, 1)
+    layout = dict(vector_size=size) if size else dict(channels_first=True)
+
+    def f(x, residual, **layout):
+        return jco.quantized_conv(x, kernel, scale, groups=2, residual=residual, **layout)
+
+    found = jax.jit(partial(f, **layout))(arrange(x), arrange(residual))
+    assert_close(found, arrange(np.asarray(jax.jit(f)(x, residual))))
+    assert (
+        jax.eval_shape(partial(f, **layout), arrange(x)[0], arrange(residual)[0]).shape
+        == found.shape[1:]
+    )
+
+
+@skip_auto
+def test_gradients_reach_fp8_operands_too(implementation):
+    x, kernel = draw((2, 6, 4), FP8), draw((3, 4, 4), FP8)
+
+    def plain(x, kernel, scale):
+        return jco.conv(x.astype("f"), kernel.astype("f"), implementation="xla") * scale
+
+    gradients = (
+        jax.jit(jax.grad(lambda *inputs, f=f: f(*inputs).sum(), (0, 1, 2)))(x, kernel, 0.5)
+        for f in (jco.quantized_conv, plain)
+    )
+    assert_close(*gradients, 2e-3)
+
+
+def test_an_int8_result_stays_one_call_under_grad(cudnn):
+    def loss(scale):
+        y = jco.quantized_conv(draw((2, 6, 16)), draw((3, 16, 4)), scale, dtype="int8")
+        return (y.astype("f") * scale).sum()
+
+    (program,) = map(json.loads, programs(lower_for_cuda(jax.grad(loss), 0.5)))
+    assert program["buffers"][-2]["dtype"] == "int8"
+
+
+def test_the_default_dtype():
+    def dtype(narrow, *terms, **options):
+        f = partial(jco.quantized_conv, **options)
+        return jax.eval_shape(f, draw((1, 4, 2), narrow), draw((1, 2, 2), narrow), *terms).dtype
+
+    assert dtype("int8") == dtype("int8", activation="identity") == "int32"
+    assert dtype(FP8) == dtype("int8", 1) == dtype("int8", activation="relu") == "float32"
+
+
+@pytest.mark.parametrize(
+    ("narrow", "capability", "calls"), [("int8", (8, 0), 1), (FP8, (8, 0), 0), (FP8, (8, 9), 1)]
+)
+def test_a_gpu_without_fp8_gets_the_reference(narrow, capability, calls):
+    inputs = draw((2, 6, 16), narrow), draw((3, 16, 16), narrow)
+    with jco.options(compute_capability=capability):
+        assert len(targets(lower_for_cuda(lambda *xs: jco.quantized_conv(*xs), *inputs))) == calls
+        (entry,) = jco.explain(jco.quantized_conv, *inputs)
+    assert ("FP8 needs compute capability 8.9" in entry.reason) == (not calls)
+
+
+@pytest.mark.parametrize(("channels", "backend"), [(1, "xla"), (4, "cudnn")])
+def test_auto_leaves_narrow_groups_to_the_reference(channels, backend):
+    f = partial(jco.quantized_conv, groups=16 // channels)
+    (entry,) = jco.explain(f, draw((2, 6, 16)), draw((3, channels, 16)))
+    assert entry.implementation == backend
+
+
+@eight_bits
+def test_a_first_layer_is_unfolded(narrow):
+    f = partial(jco.quantized_conv, strides=2)
+    text = lower_for_cuda(f, draw((2, 32, 32, 3), narrow), draw((7, 7, 3, 64), narrow))
+    assert [launch["entry"] for launch in launches(text)] == ["unfold"]
