@@ -11,21 +11,26 @@ from support.harness import ROOT, TOLERANCES, assert_close, programs
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.runtime import library
 
-each_target = pytest.mark.parametrize("target", library.TARGETS)
+each_export = pytest.mark.parametrize("name", artifacts.CONTENTS)
 
 
-@each_target
-def test_a_stored_export_compiles(target):
+def test_each_target_has_a_stored_export():
+    assert set(library.TARGETS) <= set(artifacts.CONTENTS)
+
+
+@each_export
+def test_a_stored_export_compiles(name):
     """On a CPU too, the handler then parses each program."""
-    exported, inputs, _ = artifacts.load(target)
+    exported, inputs, _ = artifacts.load(name)
+    target, *_ = name.split("-")
     assert f'"{target}"' in jax.jit(exported.call).lower(*inputs).compile().as_text()
     assert programs(exported.mlir_module())
 
 
 @pytest.mark.gpu
-@each_target
-def test_a_stored_export_gives_its_results(target):
-    exported, inputs, expected = artifacts.load(target)
+@each_export
+def test_a_stored_export_gives_its_results(name):
+    exported, inputs, expected = artifacts.load(name)
     for actual, wanted in zip(jax.jit(exported.call)(*inputs), expected, strict=True):
         assert_close(actual, wanted, 8 * TOLERANCES[actual.dtype.name])
 

@@ -1,4 +1,4 @@
-"""Stored exports, one for each FFI target.
+"""Stored exports, which cover each FFI target and each kind of program.
 
 In `tests/`, `python -m support.artifacts` writes any missing one. Write them with the oldest
 supported JAX. Replace one only once JAX itself no longer reads it.
@@ -23,7 +23,8 @@ def attention_oracle(q, k, v):
 attention = partial(jco.dot_product_attention, scale=1 / 64, is_causal=True)
 ROWS = BY_NAME | {"attention": Row("attention", attention, attention_oracle, ((1, 4, 2, 16),) * 3)}
 FOLDER = ROOT / "tests" / "stored"
-# Each artifact gives the results and the gradients of these rows, in float32 unless marked.
+# A name starts with its target. Each artifact gives the results and the gradients of these rows,
+# in float32 unless marked.
 CONTENTS = {
     library.GRAPH_TARGET: [
         "band_bias-relu",
@@ -45,25 +46,31 @@ CONTENTS = {
     library.CTC_TARGET: ["ctc_loss-blank_2"],
     library.RNN_TARGET: ["lstm-ragged"],
     library.KERNEL_TARGET: ["max_pool-native", "batch_norm-residual-relu-native"],
+    f"{library.GRAPH_TARGET}-eight_bits": ["quantized_conv"],
+    f"{library.KERNEL_TARGET}-scans": ["linear_recurrence-native", "lstm-ragged-native"],
+    f"{library.KERNEL_TARGET}-speech_and_images": [
+        "ctc_loss-blank_2-native",
+        "transducer_loss",
+        "conv-depthwise-silu",
+        "resize",
+    ],
 }
 
 
-def load(target):
+def load(name):
     """The export, its arguments, and its results as NumPy gives them in float64."""
-    with np.load(FOLDER / f"{target}.npz") as stored:
+    with np.load(FOLDER / f"{name}.npz") as stored:
         inputs, results = ([stored[k] for k in stored if k.startswith(n)] for n in ("in", "out"))
         return jax.export.deserialize(bytearray(stored["artifact"])), inputs, results
 
 
 def stored_programs():
-    return sorted(
-        {text for name in library.TARGETS for text in programs(load(name)[0].mlir_module())}
-    )
+    return sorted({text for name in CONTENTS for text in programs(load(name)[0].mlir_module())})
 
 
-def write(target):
+def write(file):
     rows, arguments, results = [], [], []
-    for name, _, dtype in (entry.partition(":") for entry in CONTENTS[target]):
+    for name, _, dtype in (entry.partition(":") for entry in CONTENTS[file]):
         rows.append(row := ROWS[name])
         inputs = row.inputs(dtype or "float32")
         cotangent = normal(row.value(*inputs).shape, dtype or "float32")
@@ -83,7 +90,7 @@ def write(target):
     checks = [*jco.EXPORT_CHECKS, jax.export.DisabledSafetyCheck.platform()]
     exported = jax.export.export(jax.jit(f), platforms=["cuda"], disabled_checks=checks)(*leaves)
     np.savez_compressed(
-        FOLDER / f"{target}.npz",
+        FOLDER / f"{file}.npz",
         artifact=np.frombuffer(exported.serialize(), np.uint8),
         **{f"in{i}": x for i, x in enumerate(leaves)},
         **{f"out{i}": wide(y) for i, y in enumerate(results)},
@@ -91,6 +98,6 @@ def write(target):
 
 
 if __name__ == "__main__":
-    for target in library.TARGETS:
-        if not (FOLDER / f"{target}.npz").exists():
-            write(target)
+    for name in CONTENTS:
+        if not (FOLDER / f"{name}.npz").exists():
+            write(name)
