@@ -34,6 +34,11 @@ def ctc(x):
     return jco.ctc_loss(x, jnp.zeros(x.shape[:2]), labels, 0 * labels)
 
 
+def quantized(x):
+    kernel = (np.arange(96).reshape(3, 8, 4) * 37 % 255 - 127).astype("int8")
+    return jco.quantized_conv(jco.quantize(x, 1 / 32, implementation="xla"), kernel, 1e-3)
+
+
 def recurrent(cell: Function, gates: int, x):
     matrix = np.sin(np.arange(gates * 64, dtype="f")).reshape(-1, 8) / 4
     return cell(x, [jco.RNNWeights(matrix, matrix)], precision="highest")[0]
@@ -47,6 +52,7 @@ OPS = [
     ("cudnn", partial(jco.local_response_norm, size=3, alpha=1.0)),
     ("cudnn", partial(jco.avg_pool, window_shape=(2,))),
     ("cudnn", ctc),
+    ("cudnn", quantized),
     ("cudnn", partial(recurrent, jco.lstm, 4)),
     ("native", partial(recurrent, jco.gru, 3)),
     ("native", partial(jco.max_pool, window_shape=(3,))),

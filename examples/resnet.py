@@ -39,14 +39,17 @@ class Unit(nnx.Module):
         self.conv = jco.nnx.Conv(inputs, outputs, use_bias=False, **geometry, **options)
         self.norm = jco.nnx.BatchNorm(outputs, momentum=0.9, **options)
 
-    def __call__(self, x: jax.Array, **after) -> jax.Array:
-        conv, norm = self.conv, self.norm
-        if not norm.use_running_average:
-            return norm(conv(x), **after)
-        # A frozen norm folds into the kernel and the bias, and all of the unit is one launch.
+    def folded(self) -> tuple[jax.Array, jax.Array]:
+        """A frozen norm folds into a kernel and a bias, and all of the unit is one launch."""
+        norm = self.norm
         gain = norm.scale[...] * jax.lax.rsqrt(norm.var[...] + norm.epsilon)
-        kernel, bias = conv.kernel[...] * gain, norm.bias[...] - norm.mean[...] * gain
-        arrays = (array.astype(conv.dtype) for array in (x, kernel, bias))
+        return self.conv.kernel[...] * gain, norm.bias[...] - norm.mean[...] * gain
+
+    def __call__(self, x: jax.Array, **after) -> jax.Array:
+        conv = self.conv
+        if not self.norm.use_running_average:
+            return self.norm(conv(x), **after)
+        arrays = (array.astype(conv.dtype) for array in (x, *self.folded()))
         return jco.conv(*arrays, strides=conv.strides, padding=conv.padding, **after)
 
 
@@ -83,8 +86,11 @@ class ResNet(nnx.Module):
                 inputs = widths[-1]
         self.head = nnx.Linear(inputs, classes, **options)
 
+    def pool(self, x: jax.Array) -> jax.Array:
+        return self.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2)
+
     def __call__(self, images: jax.Array) -> jax.Array:
-        x = self.max_pool(self.stem(images, activation="relu"), (3, 3), (2, 2), [(1, 1)] * 2)
+        x = self.pool(self.stem(images, activation="relu"))
         for stage in self.stages:
             for block in stage:
                 x = block(x)
@@ -134,9 +140,8 @@ def read_weights(source: str) -> tuple[dict, dict[str, np.ndarray]]:
     return config, load_file(find(source, "model.safetensors"))
 
 
-def read_photo(path: pathlib.Path | None, config: Mapping) -> np.ndarray:
+def prepare(image: Image.Image, config: Mapping) -> np.ndarray:
     """The centre of the photograph, scaled as in the model's training: `(1, 224, 224, 3)`."""
-    image = Image.open(path) if path else Image.fromarray(load_sample_image("china.jpg"))
     settings = config["pretrained_cfg"]
     size, margin = settings["input_size"][1:], (1 - settings["crop_pct"]) / 2
     image = ImageOps.fit(image.convert("RGB"), size, Image.Resampling.BICUBIC, margin)
@@ -151,7 +156,12 @@ def main() -> None:
     args = parser.parse_args()
     try:
         config, tensors = read_weights(args.weights)
-        image = read_photo(args.photo, config)
+        photo = (
+            Image.open(args.photo)
+            if args.photo
+            else Image.fromarray(load_sample_image("china.jpg"))
+        )
+        image = prepare(photo, config)
     except (OSError, ValueError) as error:
         parser.error(f"cannot read the photograph, or the weights {args.weights}: {error}")
 

@@ -14,6 +14,7 @@ from benchmarks.cases import (
     norm,
     pointwise,
     pooling,
+    quantized,
     recurrent,
     reduction,
     resize,
@@ -44,6 +45,7 @@ FAMILIES = (
     attention,
     models,
     resnet,
+    quantized,
     default,
     sweep,
 )

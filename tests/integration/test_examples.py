@@ -189,6 +189,28 @@ def test_pretrained_resnets_give_pytorchs_logits(name, torch, tmp_path):
     assert re.search("palace|monastery|stupa", check_resnet(torch, name, tensors, tmp_path))
 
 
+@pytest.mark.cpu
+@pytest.mark.long
+def test_a_pretrained_resnet_agrees_with_itself_in_int8(tmp_path):
+    printed = run_example("quantized_resnet", tmp_path, "--batch", "4")
+    assert figure("first five", printed) == 100
+    assert figure("Correlation of the logits", printed) > 0.97
+    assert len(re.findall(r"[\d.]+ ms a batch", printed)) == 2
+
+
+def test_each_unit_of_the_int8_resnet_is_one_graph(emulated, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
+    from examples.quantized_resnet import Int8ResNet
+    from examples.resnet import ARCHITECTURES, ResNet
+
+    monkeypatch.setitem(ARCHITECTURES, "short", ((1, 3, 1), (1,)))
+    model, images = ResNet("short", 5, rngs=nnx.Rngs(0)), normal((2, 12, 12, 3))
+    model.eval()
+    quantized, call = jax.jit(Int8ResNet)(model, images), jax.jit(lambda model, x: model(x))
+    assert_close(call(quantized, images), call(model, images), 3e-2)
+    assert Counter(steps(lower_for_cuda(call, quantized, images))) == dict(convolution=5, kernel=1)
+
+
 @pytest.mark.gpu
 @pytest.mark.long
 def test_a_resnet_from_a_folder_gives_pytorchs_logits(torch, tmp_path):
@@ -202,3 +224,5 @@ def test_a_resnet_from_a_folder_gives_pytorchs_logits(torch, tmp_path):
     config = dict(architecture="resnet18", num_classes=10, pretrained_cfg=photos)
     (tmp_path / "config.json").write_text(json.dumps(config))
     check_resnet(torch, ".", tensors, tmp_path)
+    printed = run_example("quantized_resnet", tmp_path, "--weights", ".")
+    assert figure("Correlation of the logits", printed) > 0.97
