@@ -44,6 +44,7 @@ nav:
   - Ops:
       - ops.md
       - convolution.md
+      - quantized.md
       - pooling.md
       - norms.md
       - softmax.md

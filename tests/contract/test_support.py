@@ -47,6 +47,16 @@ def transducer(x):
     return jco.transducer_loss(x, 0 * x[..., 0, 0], labels, 0 * labels)
 
 
+def quantized(x, narrow="int8", window=3):
+    kernel = jnp.ones((1, window, x.shape[-1], 16), narrow)
+    return jco.quantized_conv(x.astype(narrow), kernel, x.max(), dtype=x.dtype)
+
+
+def fp8_on_ampere(f, x):
+    with jco.options(compute_capability=(8, 0)):
+        return f(x, "float8_e4m3fn")
+
+
 def backward(f):
     def gradient(x):
         with jco.options(deterministic=True):
@@ -90,6 +100,8 @@ CALLS = {
         op: partial(getattr(jco, op), window_shape=(2, 2))
         for op in ("im2col", "max_pool", "avg_pool")
     },
+    "quantize": partial(jco.quantize, scale=0.5),
+    "quantized_conv": quantized,
     "batch_norm_inference": lambda x: jco.batch_norm_inference(x, ones(x, 16), ones(x, 16)),
     "group_norm": partial(jco.group_norm, num_groups=2),
     "local_response_norm": partial(jco.local_response_norm, size=3),
@@ -126,6 +138,8 @@ PAST = {
         "channel in each group",
         lambda f, x: f(x, implementation=settings.ambient.value.implementation),
     ),
+    "a window of over 32 places along an axis": ("up to 32", lambda f, x: f(x, window=33)),
+    "FP8 below compute capability 8.9": ("FP8 needs", fp8_on_ampere),
     "dilation": ("no dilation", lambda f, x: f(x, dilation=2)),
     "a `size` that does not divide the input's": ("must divide", lambda f, x: f(x, size=3)),
     "a volume": ("no volumes", lambda f, x: jco.grid_sample(x[None], x[None, ..., :3])),

@@ -103,14 +103,11 @@ def test_a_python_scale_is_not_rounded_to_the_dtype_of_x():
 @skip_auto
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (1, 0)], ids=str)
 def test_quantize_under_vmap(in_axes, implementation):
-    x, scale = normal((3, 3, 8)), np.array([0.5, 0.25, 0.125], "f")
-    pick = lambda a, axis, i: a[0] if axis is None else a.take(i, axis)  # noqa: E731
-    items = [
-        [pick(a, axis, i) for a, axis in zip((x, scale), in_axes, strict=True)] for i in range(3)
-    ]
-    inputs = [a[0] if axis is None else a for a, axis in zip((x, scale), in_axes, strict=True)]
+    pairs = list(zip((normal((3, 3, 8)), np.array([0.5, 0.25, 0.125], "f")), in_axes, strict=True))
+    inputs = [a[0] if axis is None else a for a, axis in pairs]
+    items = [[a[0] if axis is None else a.take(i, axis) for a, axis in pairs] for i in range(3)]
     found = jax.jit(jax.vmap(jco.quantize, in_axes))(*inputs)
-    assert_equal(wide(found), np.stack([rounded(a / b, "int8") for a, b in items]))
+    assert_equal(wide(found), np.stack([rounded(x / scale, "int8") for x, scale in items]))
 
 
 @skip_auto
@@ -132,8 +129,8 @@ GEOMETRIES = [
     ((2, 5, 5, 16), (3, 3, 8, 6), dict(padding=1, groups=2)),
     ((2, 5, 5, 6), (3, 3, 1, 12), dict(padding=2, dilation=2, groups=6)),
     ((1, 4, 5, 4, 10), (2, 3, 1, 5, 4), dict(padding=0, strides=(1, 2, 1), groups=2)),
-    gpu((8, 28, 28, 256), (3, 3, 256, 256), dict(padding=1)),
-    gpu((8, 28, 28, 512), (1, 1, 512, 120), dict(padding=0, strides=2)),
+    gpu((1, 28, 28, 256), (3, 3, 256, 256), dict(padding=1)),
+    gpu((4, 28, 28, 512), (1, 1, 512, 120), dict(padding=0, strides=2)),
     gpu((4, 64, 64, 3), (7, 7, 3, 64), dict(padding=3, strides=2)),
     gpu((4, 28, 28, 128), (3, 3, 4, 128), dict(padding=1, groups=32)),
     gpu((2, 12, 16, 16, 32), (3, 3, 3, 32, 48), dict(padding=1)),
