@@ -59,6 +59,12 @@ def map_items(
     return jax.tree.map(lambda y: lax.collapse(y, 0, 2), parts)
 
 
+def map_shards(kernel: Callable[..., Any], operands: Sequence[Array], *, shards: int) -> Any:
+    """`kernel(*operands)` on each shard of the batch, for our kernels, which take any size."""
+    results = jax.vmap(kernel)(*(x.reshape(shards, -1, *x.shape[1:]) for x in operands))
+    return jax.tree.map(lambda y: lax.collapse(y, 0, 2), results)
+
+
 def _count_groups(rows: int, shards: int, most_rows: int) -> int:
     if most_rows == 0:
         raise UnsupportedError("cuDNN takes under 2^31 elements at once, and one row holds more")

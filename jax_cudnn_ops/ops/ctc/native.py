@@ -16,7 +16,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import FLOAT64, Context, CustomVjp, Saved, UnsupportedError, accumulator
 from jax_cudnn_ops.ops.ctc import reference
-from jax_cudnn_ops.runtime import device, kernels
+from jax_cudnn_ops.runtime import device, kernels, map_shards
 
 _WARP, _MOST_WARPS = 32, 12  # Of a lattice's block. More would be short of registers.
 _CHUNK_BYTES = 32  # A chunk has as many steps as these hold numbers.
@@ -44,7 +44,7 @@ def align(context: Context, *operands: Array, blank: int) -> tuple[Array, Array]
         losses, _, path = _ctc(*operands, blank=blank, training=False, keeps_best=True)
         return path, losses
 
-    return _by_shards(context, kernel, operands)
+    return map_shards(kernel, operands, shards=context.shards(len(operands[0])))
 
 
 def best_classes(context: Context, *operands: Array) -> Array:
@@ -53,13 +53,7 @@ def best_classes(context: Context, *operands: Array) -> Array:
         constants = _constants(logits, 0, 0)
         return _over_logits("ctc_best_classes", [logits, is_frame], [classes], **constants)[0]
 
-    return _by_shards(context, kernel, operands)
-
-
-def _by_shards(context: Context, kernel: Callable[..., Any], operands: Any) -> Any:
-    shards = context.shards(len(operands[0]))
-    results = jax.vmap(kernel)(*(x.reshape(shards, -1, *x.shape[1:]) for x in operands))
-    return jax.tree.map(lambda y: jax.lax.collapse(y, 0, 2), results)
+    return map_shards(kernel, operands, shards=context.shards(len(operands[0])))
 
 
 def _ctc(

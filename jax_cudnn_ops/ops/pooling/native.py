@@ -7,7 +7,6 @@ import math
 import operator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
@@ -18,7 +17,7 @@ from jax_cudnn_ops.ops.common.windows import Pairs, Window
 from jax_cudnn_ops.ops.pooling import reference, tiles
 from jax_cudnn_ops.ops.pooling.geometry import Bins, Geometry
 from jax_cudnn_ops.ops.pooling.tiles import Axis
-from jax_cudnn_ops.runtime import custom_call, device, kernels
+from jax_cudnn_ops.runtime import custom_call, device, kernels, map_shards
 
 _LONGEST_LOOP, _OUTPUTS_PER_LANE = 256, 16
 _MOST_DILATED_TAPS = 9
@@ -77,7 +76,7 @@ def avg_pool(
             return _launch(context, "backward", [x, None], [y], window, counted)[0]
         return _launch(context, "forward", [x], [y, None], window, counted)[0]
 
-    return lax.collapse(jax.vmap(kernel)(x.reshape(context.shards(len(x)), -1, *x.shape[1:])), 0, 2)
+    return map_shards(kernel, [x], shards=context.shards(len(x)))
 
 
 def _forward(context: Context, x: Array, *, training: bool, window: Geometry) -> list[Any]:

@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import Context, Need, accumulator
 from jax_cudnn_ops.ops.common import sizes
 from jax_cudnn_ops.ops.resize.axis import Axis
 from jax_cudnn_ops.ops.resize.reference import cheapest_order
-from jax_cudnn_ops.runtime import device, kernels
+from jax_cudnn_ops.runtime import device, kernels, map_shards
 
 _FEW_CHANNELS = 4
 _TILES = (1, 2, 4, 8, 16)
@@ -49,8 +48,7 @@ def resize(context: Context, x: Array, *, axes: Sequence[Axis]) -> Array:
             x = _pass(x, axes, places)
         return x
 
-    parts = x.reshape(context.shards(len(x)), -1, *x.shape[1:])
-    return lax.collapse(jax.vmap(shard)(parts), 0, 2)
+    return map_shards(shard, [x], shards=context.shards(len(x)))
 
 
 def _passes(axes: Sequence[Axis]) -> list[list[int]]:
