@@ -16,7 +16,7 @@ TAKEN = {
     "deeplab": dict(conv=8, batch_norm=24, max_pool=1, resize=2),
     "diffusion-unet": dict(conv=10, group_norm=16, dot_product_attention=6),
     "language-lstm": dict(scan=2),
-    "mobilenet": dict(conv=17),
+    "mobilenet": dict(conv=17, batch_norm=34),
     "recurrent-ppo": dict(scan=2),
     "registration": dict(conv=6, grid_sample=6, resize=1),
     "resnet-50": dict(conv=1, batch_norm=49, max_pool=1),

@@ -418,6 +418,17 @@ def test_our_batch_norm_on_odd_sizes(shape, activation, dtype, native):
     check_twice(f, inputs, max(TOLERANCES[dtype], 2e-4))
 
 
+@pytest.mark.parametrize("mask", [None, np.arange(37)[:, None] % 3 > 0], ids=["all", "masked"])
+def test_our_batch_norm_fuses_a_relu6(mask, native):
+    def f(x, scale, residual):
+        return jco.batch_norm(x, scale, residual=residual, activation="relu6", mask=mask)[0]
+
+    x, scale, residual = normal((2, 37, 16)), 4 + normal(16), 3 + normal((2, 37, 16), seed=1)
+    scale[0], residual[..., 0] = 0, np.arange(37) % 7  # Neither corner passes a gradient.
+    check_against_the_reference(f, [x, scale, residual], 1e-4)
+    assert "kCeiling = 6.0" in launches(lower_for_cuda(f, x, scale, residual))[-1]["source"]
+
+
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize("is_refused", [False, True])
 def test_our_batch_norm_adds_the_cotangents_of_two_users(mapped, is_refused, emulated, monkeypatch):

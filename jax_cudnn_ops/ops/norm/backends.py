@@ -26,9 +26,9 @@ def _slower_batch(call: NormCall) -> str | None:
         return "XLA is faster in float64, or unless the channels number a multiple of 8"
     if call.mask is not None and call.mask.shape[-1] > 1:
         return "XLA can fuse a mask that differs among the channels"
-    if call.function.kind not in ("identity", "relu"):
-        return "the kernel fuses no activation but a relu"
-    return _slower_kernel(call, call.function.kind == "relu")
+    if call.function.kind not in ("identity", "relu", "clipped_relu"):
+        return "the kernel fuses no activation but a relu or relu6"
+    return _slower_kernel(call, call.function.kind != "identity")
 
 
 def _slower_rows(call: NormCall) -> str | None:

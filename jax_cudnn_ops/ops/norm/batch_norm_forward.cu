@@ -1,4 +1,5 @@
-// `y = relu((x - shift) * gain + lift + residual)`, and if kKeepsBits a bit for each `y > 0`.
+// `y = relu((x - shift) * gain + lift + residual)`, clipped to a kCeiling other than zero.
+// If kKeepsBits, a bit says where the slope is one.
 #include "ops/norm/batch_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
@@ -23,7 +24,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
       results[i] = (Widen(inputs.x[i]) - shift[i]) * gain[i] + lift[i];
       if (kHasResidual) results[i] += Widen(inputs.residual[i]);
       if (kRelu && results[i] < 0) results[i] = 0;
-      passed |= (results[i] > 0) << i;
+      const bool is_clipped = kCeiling > 0 && results[i] >= Wide(kCeiling);
+      if (is_clipped) results[i] = kCeiling;
+      passed |= (results[i] > 0 && !is_clipped) << i;
     }
     Store(y + at, Pack<T>(results));
     if (kKeepsBits) bits[at / kWidth] = passed;

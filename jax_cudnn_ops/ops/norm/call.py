@@ -181,11 +181,14 @@ class NormCall:
                 return arrange(jnp.broadcast_to(mask, self.x.shape), True)
             return jnp.broadcast_to(mask, kept(self.x.shape, self.features)).reshape(-1, 1)
 
-        relu = kind == "batch" and self.function.kind == "relu"
+        is_clipped = self.function.kind == "clipped_relu" and context.backend == "native"
+        relu = kind == "batch" and (self.function.kind == "relu" or is_clipped)
         residual = self.residual if relu else None  # Only a relu takes it into the kernel.
         operands = jax.tree.map(arrange, (self.x, *self._scale_and_bias(), residual))
         sizes = [self.x.shape[axis] for axis in self.other_axes[1:] if kind == "batch"]
-        norm = Norm(kind, float(self.epsilon), relu, (math.prod(sizes[:-1]), math.prod(sizes[-1:])))
+        ceiling = float(self.function.coef) if is_clipped else None
+        image = math.prod(sizes[:-1]), math.prod(sizes[-1:])
+        norm = Norm(kind, float(self.epsilon), relu, ceiling, image)
         if self.mask is None and axis_name is None:
             rows = None if kind == "batch" else 0
             axes = BatchAxes((rows, None, None, None), rows)

@@ -51,6 +51,7 @@ def rescale(context: Context, point: Point, *, training: bool, norm: Norm) -> tu
         [point.shift, point.gain, point.lift],
         [type_of(x), ShapeDtypeStruct((x.size // 8,), jnp.uint8) if keeps_bits else None],
         kRelu=norm.relu,
+        kCeiling=norm.ceiling or 0,
         kHasResidual=point.residual is not None,
         kKeepsBits=keeps_bits,
     )

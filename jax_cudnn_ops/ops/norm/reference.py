@@ -26,12 +26,23 @@ class Norm:
     kind: str
     epsilon: float
     relu: bool = False
+    ceiling: float | None = None  # Of the relu. Only our kernel takes one.
     # The height and width of a batch norm's images. cuDNN's choice of plan goes by them.
     image: tuple[int, int] = (1, 1)
 
     @property
     def axis(self) -> int:
         return 0 if self.kind == "batch" else 1
+
+    @property
+    def function(self) -> Activation:
+        if self.ceiling is not None:
+            return Activation("clipped_relu", self.ceiling)
+        return Activation.after("norm", "relu" if self.relu else None)
+
+    def passed(self, y: Array) -> Array:
+        """A bit for each result at which the relu passes a gradient."""
+        return pack_bits(y > 0 if self.ceiling is None else (y > 0) & (y < self.ceiling))
 
 
 class Normalised(NamedTuple):
@@ -53,7 +64,7 @@ def matrix_norm(
     context: Context = XLA,
 ) -> Normalised:
     """`x` and `residual` are `(N, C)`, and `scale` and `bias` `(1, C)`."""
-    centred, function = norm.kind != "rms", Activation.after("norm", "relu" if norm.relu else None)
+    centred, function = norm.kind != "rms", norm.function
     keywords: Any = dict(epsilon=norm.epsilon, function=function, context=context, centred=centred)
 
     def over(axes: tuple[int, ...], x: Array, scale: Array, addends: Sequence[Array]) -> Normalised:
@@ -87,8 +98,8 @@ def like_batch_norm(x: Array, scale: Array, *_: Any, norm: Norm) -> Normalised:
 
 
 def relu_mask(operands: Any, results: Normalised, *, norm: Norm) -> Array | None:
-    """A batch norm's residuals, on every backend: a bit for each `y > 0`."""
-    return pack_bits(results.y > 0) if norm.relu else None
+    """A batch norm's residuals, on every backend."""
+    return norm.passed(results.y) if norm.relu else None
 
 
 def pack_bits(x: Array) -> Array:

@@ -98,12 +98,12 @@ def _y(point: Point, norm: Norm) -> Array:
     distance = x.astype(gain.dtype) - shift
     y = reference.sparing_padding(lambda d: d * gain + lift, distance, mask)
     y = y if residual is None else y + residual.astype(y.dtype)
-    return (jax.nn.relu(y) if norm.relu else y).astype(x.dtype)
+    return (norm.function(y) if norm.relu else y).astype(x.dtype)
 
 
 def _rescale_reference(point: Point, *, training: bool, norm: Norm) -> tuple[Array, Array | None]:
     y = _y(point, norm)
-    return y, reference.pack_bits(y > 0) if norm.relu and training else None
+    return y, norm.passed(y) if norm.relu and training else None
 
 
 def _along_x_reference(point: Point, dx: Array, *, norm: Norm) -> tuple[Array, Array, Array]:
