@@ -286,6 +286,50 @@ def test_on_a_mesh(kind, is_mapped, cudnn):
         check_taken(mapped, jax.device_put((X, G, B), specs), ["batch_norm"])
 
 
+def across(name, **options):
+    layer = linen.BatchNorm(False, axis_name=name, **options)
+
+    def f(x, g, b):
+        variables = dict(params=dict(scale=g, bias=b), batch_stats=dict(mean=0 * b, var=0 * g))
+        return layer.apply(variables, x, mutable=["batch_stats"])
+
+    return f
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("use_fast_variance", [True, False])
+def test_flaxs_batch_norm_across_devices(use_fast_variance, native):
+    f, specs = across("data", use_fast_variance=use_fast_variance), (P("data"), P(), P())
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        mapped = jax.shard_map(f, in_specs=specs, out_specs=specs[:2])
+        check_taken(mapped, jax.device_put((X, G, B), specs), ["batch_norm"])
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_flaxs_batch_norm_across_a_mapped_axis(is_inside, native):
+    def mapped(f):
+        return jax.vmap(f, (0, None, None), (0, None), axis_name="data")
+
+    f = (
+        mapped(jco.accelerate(across("data")))
+        if is_inside
+        else jco.accelerate(mapped(across("data")))
+    )
+    assert_close(*(jax.tree.leaves(jax.jit(g)(X, G, B)) for g in (f, mapped(across("data")))), 1e-4)
+    if is_inside or jax.__version_info__ >= (0, 11):  # Before, `vmap` transposed the stack.
+        assert len(launches(lower_for_cuda(f, X, G, B))) == 2
+
+
+def test_moments_from_the_wrong_rows_of_a_stack(cudnn):
+    def f(x):
+        moments = jnp.stack([x.mean(ALL), (x * x).mean(ALL), 2 * x.mean(ALL)])
+        pooled = lax.pmean(moments, "data")
+        return (x - pooled[2]) * lax.rsqrt(pooled[1] - pooled[0] ** 2)
+
+    (entry,) = jco.explain(jax.vmap(jco.accelerate(f), axis_name="data"), X[:, None])
+    assert "does not divide" in entry.reason
+
+
 def test_wider_statistics_stay(cudnn):
     with jax.enable_x64():
         check_left_alone(lambda x: standard(x.astype("d"), ALL).astype("f"), [X], "in float64")

@@ -6,7 +6,7 @@ same polynomial, and an unbiased one as another.
 
 import collections
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -109,6 +109,34 @@ def variance(square: Moment, is_centred: bool = True) -> Polynomial:
     return plain - mean(square) * mean(square) if is_centred else plain
 
 
+class _Sum(NamedTuple):
+    """`operand`, summed as `eqn` sums its own, and then divided."""
+
+    eqn: JaxprEqn
+    operand: Atom
+    divisor: float = 1
+
+
+def _as_sum(graph: Graph, y: Atom) -> _Sum | None:
+    """Flax stacks a mean and a mean square, takes one `pmean` of both, and slices that."""
+    if eqn := graph.maker(y, *SUMS):
+        return _Sum(eqn, eqn.invars[0]) if len(eqn.outvars) == 1 else None
+    eqns: list[JaxprEqn] = []
+    for names in (["squeeze"], ["slice"], ["div"], SUMS, ["stack"]):
+        if not (eqn := graph.maker(y, *names)):
+            return None
+        eqns.append(eqn)
+        y = eqn.invars[0]
+    squeeze, row, division, total, stack = eqns
+    positions = [axis for axis in total.params["axes"] if hasattr(axis, "__index__")]
+    is_outermost = positions == list(range(stack.params["axis"]))
+    is_row = squeeze.params["dimensions"] == (0,) and not row.params["strides"]
+    is_row &= shape_of(row.outvars[0])[1:] == shape_of(row.invars[0])[1:]
+    if not (is_outermost and is_row and (divisor := graph.constant(division.invars[1]))):
+        return None
+    return _Sum(total, stack.invars[row.params["start_indices"][0]], divisor)
+
+
 class Expansion:
     """The values that follow from `x`, whose elements are the space."""
 
@@ -127,7 +155,7 @@ class Expansion:
         """Whether `y` comes from `x` by steps that can be expanded. If not, it is an `Other`."""
         if isinstance(y, Var) and y not in self._follows:
             eqn = self.graph.maker(y, *STEPS)
-            operands = eqn.invars if eqn and len(eqn.outvars) == 1 and depth else ()
+            operands = self._operands(eqn) if eqn and len(eqn.outvars) == 1 and depth else ()
             self._follows[y] = any(self.follows(x, depth - 1) for x in operands)
         return isinstance(y, Var) and self._follows[y]
 
@@ -135,10 +163,10 @@ class Expansion:
         """Known for what is as large as `x`, or as one of its sums. `expand` checks it."""
         if self.follows(y) and y not in self._layouts:
             eqn, self._layouts[y] = required(self.graph.maker(y)), None
-            for x in eqn.invars:
+            for x in self._operands(eqn):
                 if (layout := self.layout(x)) is not None:
-                    if eqn.primitive.name in SUMS:
-                        self._layouts[y] = layouts.drop(layout, eqn.params["axes"])
+                    if total := _as_sum(self.graph, y):
+                        self._layouts[y] = layouts.drop(layout, total.eqn.params["axes"])
                     elif layouts.keeps_size(eqn, x):
                         self._layouts[y] = layouts.of_result(eqn, layout)
         return self._layouts[y] if self.follows(y) else None
@@ -153,10 +181,14 @@ class Expansion:
             require(layout == self.space)
             return Polynomial.of(X)
         if (y, layout) not in self.found:
-            eqn = required(self.graph.maker(y))
-            is_sum = eqn.primitive.name in SUMS
-            self.found[y, layout] = (self._sum if is_sum else self._elementwise)(eqn, layout)
+            eqn, total = required(self.graph.maker(y)), _as_sum(self.graph, y)
+            found = self._sum(total, layout) if total else self._elementwise(eqn, layout)
+            self.found[y, layout] = found
         return self.found[y, layout]
+
+    def _operands(self, eqn: JaxprEqn) -> Sequence[Atom]:
+        total = _as_sum(self.graph, eqn.outvars[0])
+        return [total.operand] if total else eqn.invars
 
     def _elementwise(self, eqn: JaxprEqn, layout: Layout) -> Polynomial:
         def operand(i: int) -> Polynomial:
@@ -201,14 +233,14 @@ class Expansion:
                     return Inverse(square, is_centred, epsilon)
         raise Mismatch
 
-    def _sum(self, eqn: JaxprEqn, layout: Layout) -> Polynomial:
-        whole = required(self.layout(eqn.invars[0]))
+    def _sum(self, total: _Sum, layout: Layout) -> Polynomial:
+        eqn, whole = total.eqn, required(self.layout(total.operand))
         axes = [axis for axis in eqn.params["axes"] if hasattr(axis, "__index__")]
         require(layouts.drop(whole, axes) == layout and not eqn.params.get("axis_index_groups"))
         over = layouts.union(*layouts.pick(whole, axes))
         names = frozenset((name, lax.axis_size(name)) for name in {*eqn.params["axes"]} - {*axes})
-        count = layouts.size(over) * math.prod(size for _, size in names)
-        terms = self.expand(eqn.invars[0], whole).items()
+        count = layouts.size(over) * math.prod(size for _, size in names) / total.divisor
+        terms = self.expand(total.operand, whole).items()
         return Polynomial.sum((_mean(monomial, over, names), c * count) for monomial, c in terms)
 
 

@@ -52,7 +52,7 @@ def match(graph: Graph, root: JaxprEqn) -> Match:
 
 def _candidates(graph: Graph, root: JaxprEqn) -> Iterator[Var]:
     """For `x`: what is squared under the root, or what that is the deviation of."""
-    for eqn in graph.before(root.invars[0], moments.STEPS):
+    for eqn in graph.before(root.invars[0], moments.STEPS | {"slice", "stack"}):
         is_square = eqn.primitive.name in ("square", "integer_pow", "pow", "mul")
         squared = eqn.invars[0] if is_square else None
         sums = (each.primitive.name for each in graph.after(eqn.outvars[0], [layouts.CAST], 4))
