@@ -16,7 +16,7 @@ from jax_cudnn_ops.core.arguments import LARGEST_SIZE
 from jax_cudnn_ops.core.settings import Implementation
 from jax_cudnn_ops.ops.attention import cudnn, reference
 from jax_cudnn_ops.ops.attention.reference import Hooks, Operands, SlidingWindow
-from jax_cudnn_ops.ops.common.shapes import with_rank
+from jax_cudnn_ops.ops.common.shapes import broadcasts_to, with_rank
 
 _OP = "dot_product_attention"
 BACKENDS = (Backend("cudnn", cudnn.attend, cudnn.unsupported, cudnn.slower),)
@@ -166,8 +166,7 @@ def _check_heads(query: Any, key: Any, value: Any, dtype: Any) -> list[Array]:
 
 def _check_logits(name: str, value: Any, logits: Shape) -> Array:
     x, full = arguments.real(_OP, name, value), (1,) * (4 - len(logits)) + logits
-    pairs = zip(reversed(x.shape), reversed(full), strict=False)
-    if x.ndim > len(full) or any(size not in (1, whole) for size, whole in pairs):
+    if not broadcasts_to(x.shape, full):
         raise ValueError(
             f"{_OP}: {name} must broadcast to (*batch, heads, queries, keys), here {logits}, "
             f"got {x.shape}. Insert axes of size 1 where it does not vary."

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax_cudnn_ops.core import FLOAT32, type_of
 from jax_cudnn_ops.ops.attention import reference
 from jax_cudnn_ops.ops.attention.reference import MASKING_BIAS, Operands, SlidingWindow
+from jax_cudnn_ops.ops.common.shapes import next_power_of_two
 from jax_cudnn_ops.runtime import kernels
 
 _HIGHEST, _MASKED, _UNREACHED = -(2.0**60), -(2.0**100), -(2.0**101)
@@ -84,7 +85,7 @@ def redo(
     (batch, queries, heads, size), (_, keys, key_heads, _) = y.shape, given.key.shape
     added, is_ragged = bias(given, window), has_lengths(given, window)
     b, n, t, s = (1,) * 4 if added is None else added.shape
-    lanes = 1 << (size // 8 - 1).bit_length()
+    lanes = next_power_of_two(size // 8)
     shares = type_of(sums) if training and has_shares(given, window) else None
     y, sums, shares = kernels.launch(
         "ops/attention/attention_redo",

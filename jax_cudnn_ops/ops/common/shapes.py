@@ -27,6 +27,16 @@ def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
+def next_power_of_two(size: int) -> int:
+    """The least that is not under `size`, which is positive."""
+    return 1 << (size - 1).bit_length()
+
+
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size in (1, whole) for size, whole in pairs)
+
+
 def with_rank(x: Array, rank: int) -> Array:
     """Adds leading axes of size 1, as broadcasting would."""
     return jnp.expand_dims(x, range(rank - x.ndim)) if x.ndim < rank else x

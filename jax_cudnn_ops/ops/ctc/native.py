@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import FLOAT64, Context, CustomVjp, Saved, UnsupportedError, accumulator
+from jax_cudnn_ops.ops.common.shapes import next_power_of_two, round_up
 from jax_cudnn_ops.ops.ctc import reference
 from jax_cudnn_ops.runtime import device, kernels, map_shards
 
@@ -176,7 +177,7 @@ def _lanes(logits: Array, gathered: int) -> int:
     """Of a team that reads one item's classes, and so many labels."""
     classes = logits.shape[-1]
     loads = max(classes // kernels.vector_width(classes, logits.dtype), gathered)
-    return min(_WARP, 1 << (max(2, -(-loads // _LOADS)) - 1).bit_length())
+    return min(_WARP, next_power_of_two(max(2, -(-loads // _LOADS))))
 
 
 def _over_logits(
@@ -214,7 +215,7 @@ def _over_lattice(
     """Launches a block for each row. Returns the losses and the `outputs`."""
     batch, _, columns, _ = emissions.shape
     (strips, warps), chunk = _strips_and_warps(columns), _chunk(emissions.dtype)
-    steps += -steps % chunk
+    steps = round_up(steps, chunk)
     edges = _wide(emissions, batch, strips * warps, steps, 2)
     return kernels.launch(
         f"ops/ctc/{name}",

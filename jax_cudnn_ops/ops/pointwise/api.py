@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_cudnn_ops.core import Backend, Context, Implementation, Need, Op, arguments, choose
 from jax_cudnn_ops.ops.common import elementwise
 from jax_cudnn_ops.ops.common.activations import Activation
-from jax_cudnn_ops.ops.common.shapes import with_rank
+from jax_cudnn_ops.ops.common.shapes import broadcasts_to, with_rank
 from jax_cudnn_ops.ops.pointwise.activation import activate
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
 from jax_cudnn_ops.runtime import extreme, legacy
@@ -131,8 +131,7 @@ def gate_bias(
         (2, 4, 4, 8)
     """
     x, gate = arguments.array("gate_bias", "x", x), arguments.array("gate_bias", "gate", gate)
-    sizes = zip(reversed(gate.shape), reversed(x.shape), strict=False)
-    if gate.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
+    if not broadcasts_to(gate.shape, x.shape):
         raise ValueError(
             f"gate_bias: gate must broadcast to the shape of x {x.shape}, got {gate.shape}. "
             "Insert axes of size 1, as band_mean(..., keepdims=True) does."

@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, Shape, UnsupportedError
 from jax_cudnn_ops.ops.common import sizes
+from jax_cudnn_ops.ops.common.shapes import next_power_of_two
 from jax_cudnn_ops.ops.common.windows import Pairs, Window
 from jax_cudnn_ops.ops.pooling import reference, tiles
 from jax_cudnn_ops.ops.pooling.geometry import Bins, Geometry
@@ -109,7 +110,7 @@ max_pool = CustomVjp("native", "max_pool", reference.max_pool, _forward, _backwa
 
 def _radices(window: Geometry) -> Shape:
     """Of a tap's number. The last is a power of two, so that a mask gives the column."""
-    return *window.shape[:-1], 1 << (window.shape[-1] - 1).bit_length()
+    return *window.shape[:-1], next_power_of_two(window.shape[-1])
 
 
 def _tap_dtype(window: Geometry) -> np.dtype:

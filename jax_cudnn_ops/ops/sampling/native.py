@@ -8,6 +8,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import Context, CustomVjp, Saved, UnsupportedError, accumulator, type_of
 from jax_cudnn_ops.core.dtypes import promote
+from jax_cudnn_ops.ops.common.shapes import next_power_of_two
 from jax_cudnn_ops.ops.sampling import reference
 from jax_cudnn_ops.ops.sampling.reference import Sampler
 from jax_cudnn_ops.runtime import kernels
@@ -83,4 +84,4 @@ def _share(sampler: Sampler, channels: int, dtype: Any, adds_atomically: bool) -
     vectors = channels // width
     if vectors <= 3 and not adds_atomically:
         return width, 1  # Each lane works out the point's taps anew.
-    return width, min(32, 1 << (vectors - 1).bit_length())
+    return width, min(32, next_power_of_two(vectors))

@@ -21,7 +21,7 @@ from jax_cudnn_ops.core import (
     sharding,
 )
 from jax_cudnn_ops.core.explanation import equations
-from jax_cudnn_ops.ops.common.shapes import with_rank
+from jax_cudnn_ops.ops.common.shapes import broadcasts_to, with_rank
 from jax_cudnn_ops.ops.scan import loop as loops
 from jax_cudnn_ops.ops.scan import native, primitive
 from jax_cudnn_ops.ops.scan.hoisting import hoist
@@ -184,9 +184,7 @@ def linear_recurrence(
 
 
 def _check_broadcast(name: str, x: Array, shape: tuple[int, ...], whose: str) -> None:
-    if x.ndim > len(shape) or any(
-        n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)
-    ):
+    if not broadcasts_to(x.shape, shape):
         raise ValueError(
             f"linear_recurrence: {name} must broadcast to {shape}, which is {whose}, "
             f"got {x.shape}. Check axis, and give it axes of size 1 where it is shared."
