@@ -55,13 +55,17 @@ def _optional(context: Context) -> Context:
     return dataclasses.replace(context, backends=("native", "xla"))
 
 
+def _with_gaps(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    """The inverse of `itertools.compress`, with None where that drops one."""
+    given = iter(values)
+    return [next(given) if is_given else None for is_given in mask]
+
+
 def _push_forward(
     operands: Any, _: Any, tangents: Arrays, *, kernels: Context, loop: Loop, moving: Any
 ) -> Arrays:
-    given = iter(tangents)
-    every = [next(given) if moves else None for moves in moving]
     return derivative.passes(loop, moving).push_forward(
-        functools.partial(scan, context=_optional(kernels)), operands, every
+        functools.partial(scan, context=_optional(kernels)), operands, _with_gaps(tangents, moving)
     )
 
 
@@ -72,7 +76,7 @@ def _like_tangents(operands: Any, *_: Any, loop: Loop, moving: Any, **__: Any) -
 
 scan = _Scan("scan", _on_any_mesh, BACKENDS)
 # Linear in its last operand, and mapped over its first `groups` axes. Only its transpose reads
-# the residuals.
+# the residuals. A reference gets no context, and this one runs a scan, so `kernels` repeats it.
 _tangent = _Scan("scan_tangent", over_groups(_push_forward), like=over_groups(_like_tangents))
 _tangent.def_batch(
     lambda *operands, groups, **params: _tangent(*operands, groups=groups + 1, **params)
@@ -104,11 +108,8 @@ def _differentiate(operands: Any, tangents: Any, context: Context, loop: Loop) -
     carry, ys = saveable(scan(*operands, context=context, loop=passes.forward), context)
     count = len(passes.moves) - loop.num_carry
     params = dict(kernels=context, loop=loop, moving=moving, groups=0)
-    found = iter(
-        _tangent(operands, ys[count:], jax.tree.leaves(tangents), context=context, **params)
-    )
-    every = [next(found) if moves else None for moves in passes.moves]
-    return (carry, ys[:count]), loop.results(every)
+    found = _tangent(operands, ys[count:], jax.tree.leaves(tangents), context=context, **params)
+    return (carry, ys[:count]), loop.results(_with_gaps(found, passes.moves))
 
 
 def _has_no_kernels(context: Context, passes: derivative.Passes) -> str | None:
@@ -133,8 +134,7 @@ def _steps_to_repeat(context: Context, passes: derivative.Passes, moving: Any) -
 @functools.partial(_tangent.def_transpose, has_zeros=True)
 def _pull_back(cotangents: Any, operands: Any, *, loop: Loop, moving: Any, **params: Any) -> Any:
     passes, (primals, saved, tangents) = derivative.passes(loop, moving), operands
-    given = iter(cotangents)
-    every = [next(given) if moves else None for moves in passes.moves]
+    every = _with_gaps(cotangents, passes.moves)
     # If no cotangent reaches the carry, there is no recurrence for a kernel to run.
     is_recurrent = any(loop.results(passes.reach([y is not None for y in every])[0])[0])
     context = params["context"] if is_recurrent else _optional(params["context"])
