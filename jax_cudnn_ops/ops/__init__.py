@@ -1,1 +1,1 @@
-"""Private. The ops, one file per family, and the primitives they are made of."""
+"""Private. The ops, one folder or file for each family, and the primitives they are made of."""

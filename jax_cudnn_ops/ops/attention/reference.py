@@ -136,7 +136,7 @@ def reach(operands: Operands, window: SlidingWindow) -> Array:
     return functools.reduce(jnp.logical_and, rules)
 
 
-def _scores(query: Array, key: Array, precision: lax.Precision, einsum: Any = None) -> Array:
+def _scores(query: Array, key: Array, precision: lax.Precision, einsum: Any) -> Array:
     """`query @ key.T` as `(B, N, T, S)`, in at least float32."""
     wide = accumulator(query.dtype)
     if einsum is None and query.shape[2] == key.shape[2]:

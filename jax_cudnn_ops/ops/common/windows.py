@@ -123,8 +123,9 @@ class Window:
             padding=(*(0 for _ in ones), *even),
             strides=ones + self.strides,
             window=ones + self.shape,
+            dilation=ones + self.dilation,
         )
-        return parameters | dict(dilation=ones + self.dilation), tuple(rest)
+        return parameters, tuple(rest)
 
 
 def is_zero(padding: Pairs) -> bool:

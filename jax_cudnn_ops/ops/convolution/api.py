@@ -17,7 +17,7 @@ from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.common.windows import SAME, Padding, PerAxis, Window, per_axis
 from jax_cudnn_ops.ops.convolution import checks, primitives
 from jax_cudnn_ops.ops.convolution.choice import Case, choose_for
-from jax_cudnn_ops.ops.convolution.reference import Convolution
+from jax_cudnn_ops.ops.convolution.reference import IDENTITY, Convolution
 from jax_cudnn_ops.ops.pointwise.activation import activate
 
 
@@ -135,7 +135,7 @@ def conv_transpose(
     def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
         y = primitives.solve(convolution, dict(w=kernel.astype(dtype), y=x.astype(dtype)), context)
         addends = [y] if bias is None else [y, with_rank(bias, y.ndim)]
-        return activate(Activation.after(op, None), addends, dtype, context.if_cudnn_is_required)
+        return activate(IDENTITY, addends, dtype, context.if_cudnn_is_required)
 
     return images.apply(convolve, x, kernel, bias)
 

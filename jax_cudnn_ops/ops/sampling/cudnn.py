@@ -68,7 +68,7 @@ def _forward(
 ) -> tuple[Array, None]:
     first = sampler.channels_first
     if not sampler.align_corners:
-        x, grid = _widen(x, first), grid * _stretch(_sizes(x, first))
+        x, grid = _widen(x, first), grid * _stretch(_sizes(x, sampler))
     item = (x.shape[1], *grid.shape[1:3]) if first else (*grid.shape[1:3], x.shape[3])
 
     def kernel(*part: Array) -> Array:
@@ -89,7 +89,7 @@ def _backward(context: Context, saved: Saved, dy: Array, *, sampler: Sampler) ->
 
     if sampler.align_corners:
         return map_items(kernel, [x, grid, dy])
-    sizes = _sizes(x, first)
+    sizes = _sizes(x, sampler)
     points = _off_centres(grid, sizes) * _stretch(sizes)
     dx, dgrid = map_items(kernel, [_widen(x, first), points, dy])
     corner = [(wide - n) // 2 for wide, n in zip(dx.shape, x.shape, strict=True)]
@@ -104,9 +104,9 @@ def _refuse_atomics(context: Context) -> None:
         raise UnsupportedError("cuDNN's gradient of a spatial transformer is not deterministic")
 
 
-def _sizes(x: Array, channels_first: bool) -> np.ndarray:
+def _sizes(x: Array, sampler: Sampler) -> np.ndarray:
     """The width and the height, to broadcast against a grid."""
-    height, width = x.shape[2:] if channels_first else x.shape[1:3]
+    height, width = sampler.sizes(x)
     return np.array([[[[width, height]]]], x.dtype)
 
 
