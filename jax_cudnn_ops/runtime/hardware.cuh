@@ -121,14 +121,9 @@ float FastSigmoid(float x) {
   return y;
 }
 
-// Both are good to about 2^-22, and take subnormal numbers for zero.
+// Good to about 2^-22, and takes subnormal numbers for zero.
 inline float FastExp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-inline float FastLog2(float x) {
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
