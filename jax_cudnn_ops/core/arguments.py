@@ -234,16 +234,19 @@ def choice(op: str, name: str, value: Any, choices: Collection[str]) -> str:
 
 def dtype(op: str, value: Any, choices: Collection[np.dtype]) -> np.dtype:
     """One of `choices`. Without x64, JAX narrows float64 and warns."""
-    try:
-        is_known = value is not None and not isinstance(value, Array) and np.dtype(value) in choices
-    except (TypeError, ValueError):
-        is_known = False
-    if not is_known:
+    if (known := _as_dtype(value)) is None or known not in choices:
         raise TypeError(
             f"{op}: dtype must be one of {', '.join(map(str, choices))}, got {_describe(value)}. "
             "Pass such a type or its name."
         )
     return jax.eval_shape(lambda: jnp.zeros((), value)).dtype
+
+
+def float_dtype(op: str, value: Any) -> None:
+    if (known := _as_dtype(value)) is None or not jnp.issubdtype(known, jnp.floating):
+        raise TypeError(
+            f"{op}: dtype must be a float type, got {_describe(value)}. Pass jnp.float32."
+        )
 
 
 def broadcast_shape(op: str, operands: Sequence[Array]) -> Shape:
@@ -273,6 +276,13 @@ def inexact(x: Array) -> Array:
 @functools.cache
 def inexact_dtype(dtype: np.dtype) -> np.dtype:
     return jax.eval_shape(jnp.sqrt, jax.ShapeDtypeStruct((), dtype)).dtype
+
+
+def _as_dtype(value: Any) -> np.dtype | None:
+    try:
+        return None if value is None or isinstance(value, Array) else np.dtype(value)
+    except (TypeError, ValueError):
+        return None
 
 
 def _on_host(value: Any) -> np.ndarray | None:

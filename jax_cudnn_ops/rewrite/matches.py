@@ -39,6 +39,8 @@ class Match:
         op: its name in `explain`.
         dtype: that in which it computes, if it spans casts.
         is_worthwhile: whether even the op's reference is faster than what it replaces.
+        is_needed: whether XLA may refuse what it replaces, so that no option leaves it alone.
+        fallback: a smaller match to try if this one is refused.
     """
 
     op: str
@@ -48,6 +50,8 @@ class Match:
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dtype: Any = None
     is_worthwhile: bool = False
+    is_needed: bool = False
+    fallback: "Match | None" = None
 
 
 class NearMiss(Exception):
@@ -76,19 +80,24 @@ def _usual_modes() -> Iterator[None]:
 def attempt(rule: Rule, graph: Graph, eqn: JaxprEqn) -> bool:
     """Returns whether the graph has changed."""
     try:
-        match = rule(graph, eqn)
-        region = graph.between(match.operands, match.results)
-        try:
-            _check(graph, match, region)
-            graph.replace(region, _call(graph, match, region, eqn))
-        except UnsupportedError as refusal:
-            raise NearMiss(match.op, refusal.limit, *match.operands[:2]) from None
+        _replace(graph, rule(graph, eqn), eqn)
     except Mismatch:
         return False
     except NearMiss as miss:
         note_left_alone(miss, eqn)
         return False
     return True
+
+
+def _replace(graph: Graph, match: Match, anchor: JaxprEqn) -> None:
+    region = graph.between(match.operands, match.results)
+    try:
+        _check(graph, match, region)
+        graph.replace(region, _call(graph, match, region, anchor))
+    except UnsupportedError as refusal:
+        if match.fallback is None:
+            raise NearMiss(match.op, refusal.limit, *match.operands[:2]) from None
+        _replace(graph, match.fallback, anchor)
 
 
 def note_left_alone(miss: NearMiss, eqn: JaxprEqn) -> None:
@@ -142,7 +151,7 @@ def _call(graph: Graph, match: Match, region: Sequence[JaxprEqn], anchor: JaxprE
         f, record = _replacement(match.function, params, inputs, outputs, setting())
         decision = record.decision()
         may_gain = Need.GRADIENT in record.needs or (match.is_worthwhile and not record.request)
-        if decision.implementation == "xla" and not may_gain:
+        if decision.implementation == "xla" and not (may_gain or match.is_needed):
             raise UnsupportedError(decision.reason)
         if Need.STORED_OPERAND in record.needs and not _is_stored(graph, match.operands[0], region):
             raise UnsupportedError(WHY_NEEDED[Need.STORED_OPERAND])

@@ -38,7 +38,7 @@ def on_the_cpu(f, *inputs):
 
 def check(f, inputs, stored, operands, tolerance=None):
     """One call with so many operands writes this dtype, and the result is that of `f`."""
-    assert replaced(f, *inputs) == ["quantized_conv"]
+    assert [entry.implementation for entry in jco.explain(jco.accelerate(f), *inputs)] == ["cudnn"]
     text = lower_for_cuda(jco.accelerate(f), *inputs)
     assert "stablehlo.convolution" not in text
     ((*read, written, _),) = (json.loads(program)["buffers"] for program in programs(text))
@@ -88,6 +88,18 @@ ENDINGS = {
     "ties-away": (lambda x, w: to_int8(lax.round(scaled(x, w))), "float32", 3),
     "fractional": (lambda x, w: to_int8(scaled(x, w), -100.5), "float32", 3),
     "positive": (lambda x, w: to_int8(scaled(x, w), 5), "float32", 3),
+    "bound": (
+        lambda x, w: lax.clamp(
+            jnp.round(scaled(x, w)), jnp.full(RESIDUAL.shape, -9.0), 127.0
+        ).astype("i1"),
+        "float32",
+        3,
+    ),
+    "spread": (
+        lambda x, w: to_int8(jnp.maximum(scaled(x[:1], w), jnp.zeros((2, 1, 1, 1)))),
+        "float32",
+        3,
+    ),
     "wrapped": (lambda x, w: conv(x, w).clip(-200, 200).astype("int8"), "int32", 2),
     "other-axis": (lambda x, w: conv(x, w) * RESIDUAL[0, :, :1, :1], "float32", 2),
     "also-read": (lambda x, w: (y := scaled(x, w)) + to_int8(y), "float32", 3),
@@ -125,14 +137,39 @@ def test_an_int8_result_overflows_as_it_does_on_this_platform():
     inputs = np.tile(X // 16, 2), np.tile(W // 16, (2, 4))
     assert np.abs(on_the_cpu(conv, *inputs)).max() > 128
     assert replaced(f, *inputs) == ["quantized_conv"]
-    assert len(programs(lower_for_cuda(jco.accelerate(f), *inputs))) == 1
+    (program,) = programs(lower_for_cuda(jco.accelerate(f), *inputs))
+    assert json.loads(program)["buffers"][-2]["dtype"] == "int8"
     np.testing.assert_array_equal(jax.jit(jco.accelerate(f))(*inputs), jax.jit(f)(*inputs))
 
 
-def test_what_cudnn_leaves_still_runs():
-    f, inputs = partial(conv, feature_group_count=4), (X[..., :4], W[:, :, :1])
-    assert "stablehlo.convolution" not in lower_for_cuda(jco.accelerate(f), *inputs)
-    np.testing.assert_array_equal(jax.jit(jco.accelerate(f))(*inputs), on_the_cpu(f, *inputs))
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("option", "inputs", "groups"),
+    [
+        ("auto", (X[..., :4], W[:, :, :1]), 4),
+        ("xla", (X, W), 1),
+        ("cudnn", (X, W.repeat(11, 0)), 1),
+    ],
+    ids=["depthwise", "requested", "long"],
+)
+def test_what_cudnn_leaves_runs_on_the_reference(option, inputs, groups):
+    f = partial(conv, feature_group_count=groups)
+    with jco.options(implementation=option):
+        text, found = (
+            lower_for_cuda(jco.accelerate(f), *inputs),
+            jax.jit(jco.accelerate(f))(*inputs),
+        )
+    assert not programs(text)
+    assert "stablehlo.convolution" not in text
+    np.testing.assert_array_equal(found, on_the_cpu(f, *inputs))
+
+
+def test_a_policy_that_saves_convolutions_saves_the_sums():
+    def calls(policy):
+        f = jax.checkpoint(lambda scale: jnp.tanh(conv(X, W) * scale).sum(), policy=policy)
+        return len(programs(lower_for_cuda(jax.value_and_grad(jco.accelerate(f)), SCALE)))
+
+    assert (calls(None), calls(jax.checkpoint_policies.dots_saveable)) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,13 @@ def test_a_scale_that_is_no_power_of_two_keeps_the_ties():
     assert_equal(found, np.broadcast_to(np.rint(ties), found.shape).astype("int8"))
 
 
+def test_a_quotient_near_a_tie_rounds_as_in_numpy():
+    scales = np.random.default_rng(0).uniform(1e-3, 3, (100, 1)).astype("f")
+    x = (np.arange(-128, 127, dtype="f") + 0.5) * scales
+    found = jax.jit(lambda x: jco.quantize(x, scales))(x)
+    assert_equal(found, np.rint(x / scales).astype("int8"))
+
+
 @skip_auto
 def test_quantize_to_fp8_rounds_once_at_every_tie(implementation):
     values = np.arange(127, dtype="uint8").view(FP8).astype("f")
@@ -115,7 +122,7 @@ def test_the_gradient_of_quantize(implementation):
     def total(x, dtype):
         return jco.quantize(x, 0.5, dtype).astype("f").sum()
 
-    x = np.array([1e-4, 0.3, -7, 1000], "f")
+    x = np.array([1e-4, 0.3, -224, 1000], "f")
     assert_equal(jax.grad(total)(x, FP8), np.array([2, 2, 2, 0], "f"))
     assert_equal(jax.grad(total)(x, "int8"), 0 * np.abs(x))
 
@@ -254,6 +261,14 @@ def test_all_steps_are_one_call(activation, residual_dtype, per_band, implementa
         assert len(program["steps"][0]["plan"]["tensors"]) == 7
 
 
+def test_scales_that_a_jitted_function_closes_over():
+    x, kernel, half = draw((1, 4, 2)), draw((1, 2, 2)), jnp.float32(0.5)
+    f = jax.jit(
+        lambda x: jco.quantized_conv(x, kernel, half, half, residual=x, residual_scale=half)
+    )
+    assert_close(f(x), (sums(x, kernel) + 1 + x) / 2)
+
+
 def to_vectors(x, size):
     return np.moveaxis(x.reshape(*x.shape[:-1], -1, size), -2, 1)
 
@@ -320,6 +335,23 @@ def test_a_gpu_without_fp8_gets_the_reference(narrow, capability, calls):
         assert len(targets(lower_for_cuda(lambda *xs: jco.quantized_conv(*xs), *inputs))) == calls
         (entry,) = jco.explain(jco.quantized_conv, *inputs)
     assert ("FP8 needs compute capability 8.9" in entry.reason) == (not calls)
+
+
+def test_a_gpu_without_fp8_neither_reads_nor_writes_it():
+    def text(**after):
+        return lower_for_cuda(lambda x: jco.quantized_conv(x, draw((3, 16, 16)), **after), x)
+
+    x = draw((2, 6, 16))
+    with jco.options(compute_capability=(8, 0)):
+        (program,) = programs(text(residual=draw(x.shape, FP8)))
+        assert FP8 not in program
+        assert not programs(text(dtype=FP8))
+
+
+def test_a_patched_product_takes_the_reference(monkeypatch):
+    monkeypatch.setattr(jnp, "einsum", partial(jnp.einsum))
+    (entry,) = jco.explain(jco.quantized_conv, draw((2, 6, 16)), draw((3, 16, 16)))
+    assert (entry.implementation, "is patched" in entry.reason) == ("xla", True)
 
 
 @pytest.mark.parametrize(("channels", "backend"), [(1, "xla"), (4, "cudnn")])

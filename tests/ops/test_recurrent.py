@@ -358,7 +358,7 @@ def test_dtype_decides_whether_the_weights_fit_our_kernel(native):
         (dict(reverse=True), ValueError, "reverse must go with one direction"),
         (dict(reverse="no"), TypeError, "reverse must be a static bool"),
         *(
-            (dict(dtype=dtype), TypeError, "dtype must be a float type")
+            (dict(dtype=dtype), TypeError, "dtype must be one of bfloat16")
             for dtype in ("int32", "complex64", jnp.float8_e4m3fn, "half precision")
         ),
     ],

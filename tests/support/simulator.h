@@ -263,7 +263,6 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned digits) {
 
 inline float FastSigmoid(float x) { return 1 / (1 + expf(-x)); }
 inline float FastExp2(float x) { return exp2f(x); }
-inline float FastLog2(float x) { return log2f(x); }
 inline float FastDivide(float a, float b) { return a / b; }
 inline float CoarseTanh(float x) { return tanhf(x); }
 inline float RoundToTf32(float x) {

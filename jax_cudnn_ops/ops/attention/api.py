@@ -159,8 +159,8 @@ def _check_heads(query: Any, key: Any, value: Any, dtype: Any) -> list[Array]:
         )
     if dtype is None:
         dtype = arguments.inexact_dtype(jnp.result_type(*arrays))
-    elif not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"{_OP}: dtype must be a float type, got {dtype!r}. Pass jnp.bfloat16.")
+    else:
+        arguments.float_dtype(_OP, dtype)
     return [x.astype(dtype) for x in arrays]
 
 

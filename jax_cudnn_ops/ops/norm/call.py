@@ -21,7 +21,7 @@ from jax_cudnn_ops.core import (
     sharding,
 )
 from jax_cudnn_ops.ops.common.activations import Activation
-from jax_cudnn_ops.ops.common.shapes import kept, with_rank
+from jax_cudnn_ops.ops.common.shapes import broadcasts_to, kept, with_rank
 from jax_cudnn_ops.ops.norm import reference, stepwise
 from jax_cudnn_ops.ops.norm.moments import Axes
 from jax_cudnn_ops.ops.norm.reference import Norm
@@ -119,8 +119,7 @@ class NormCall:
         if value is None:
             return self
         mask = arguments.mask(self.op, "mask", value)
-        pairs = zip(reversed(mask.shape), reversed(self.x.shape), strict=False)
-        if mask.ndim > self.x.ndim or any(size not in (1, whole) for size, whole in pairs):
+        if not broadcasts_to(mask.shape, self.x.shape):
             raise ValueError(
                 f"{self.op}: mask must broadcast to the shape of x {self.x.shape}, got "
                 f"{mask.shape}. Give it an axis of size 1 for the channels, as in mask[..., None]."

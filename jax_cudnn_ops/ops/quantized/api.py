@@ -22,7 +22,7 @@ from jax_cudnn_ops.core import (
     sharding,
 )
 from jax_cudnn_ops.ops.common.activations import Activation
-from jax_cudnn_ops.ops.common.shapes import with_rank
+from jax_cudnn_ops.ops.common.shapes import broadcasts_to, with_rank
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis
 from jax_cudnn_ops.ops.convolution import checks
 from jax_cudnn_ops.ops.convolution.reference import Convolution
@@ -59,7 +59,7 @@ def quantize(
     op = "quantize"
     x, scale = arguments.real(op, "x", x), arguments.real(op, "scale", scale)
     dtype = arguments.dtype(op, dtype, EIGHT_BITS)
-    if arguments.broadcast_shape(op, [x, scale]) != x.shape:
+    if not broadcasts_to(scale.shape, x.shape):
         raise ValueError(
             f"{op}: scale must broadcast to the shape {x.shape} of x, got {scale.shape}. "
             "Pass a scalar, or one value for each band of the last axis."
@@ -209,11 +209,10 @@ def _per_band(name: str, value: Any, features: int) -> Array | None:
 
 
 def _check_residual_scale(value: Any, residual: Any, features: int) -> Array | None:
-    is_known = not isinstance(value, jax.core.Tracer) and np.ndim(value) == 0
-    if is_known and value == 1:
+    if value is None or (isinstance(value, int | float | np.generic) and value == 1):
         return None
     if residual is None:
         raise ValueError(
             f"{_OP}: residual_scale must go with a residual, got none. Pass one, or leave it out."
         )
-    return _per_band("residual_scale", arguments.real(_OP, "residual_scale", value), features)
+    return _per_band("residual_scale", value, features)

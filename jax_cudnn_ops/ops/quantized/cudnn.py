@@ -76,7 +76,7 @@ def fused(
 
 
 def _storable(x: Array) -> Array:
-    return x if x.dtype in _STORED else x.astype(FLOAT32)
+    return x if x.dtype in _STORED and not _lacks(x.dtype) else x.astype(FLOAT32)
 
 
 def _convolve(

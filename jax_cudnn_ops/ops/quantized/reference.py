@@ -45,11 +45,17 @@ def sum_dtype(dtype: np.dtype) -> np.dtype:
 
 def quantize(x: Array, scale: Array, *, dtype: np.dtype) -> Array:
     wide = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-    x, scale = x.astype(wide), scale.astype(wide)
-    # XLA may multiply by a reciprocal, and so miss a tie. No tie has over 9 significant bits.
-    quotient = x / scale
-    short = lax.reduce_precision(quotient, jnp.finfo(wide).nexp, 8)
-    return saturate(jnp.where(short * scale == x, short, quotient), dtype)
+    return saturate(_divide(x.astype(wide), scale.astype(wide)), dtype)
+
+
+def _divide(x: Array, y: Array) -> Array:
+    """Correctly rounded. XLA may multiply by a reciprocal, and so move a quotient across a tie."""
+    info, rough = jnp.finfo(x.dtype), x / y
+    # With these few bits in each factor, the products and the first difference are exact.
+    head = lax.reduce_precision(lax.stop_gradient(rough), info.nexp, 8)
+    high = lax.reduce_precision(lax.stop_gradient(y), info.nexp, info.nmant - 9)
+    refined = head + (x - head * high - head * (y - high)) / y
+    return jnp.where(jnp.isfinite(refined), refined, rough)
 
 
 def saturate(x: Array, dtype: np.dtype) -> Array:
@@ -60,7 +66,7 @@ def saturate(x: Array, dtype: np.dtype) -> Array:
         return jnp.where(whole >= high, high, whole.astype(dtype))  # float32 rounds 2^31 - 1 up.
     if dtype in (FLOAT8, FLOAT16):
         largest = float(jnp.finfo(dtype).max)
-        x = jnp.clip(x, -largest, largest)
+        x = jnp.where(jnp.abs(x) > largest, jnp.copysign(largest, x), x)
     return (_round_to_float8(x) if dtype == FLOAT8 else x).astype(dtype)
 
 

@@ -96,8 +96,8 @@ def init_rnn(
         output = arguments.integer(op, "proj_size", proj_size, minimum=1)
         if cell != "lstm":
             raise ValueError(f'{op}: proj_size must go with "lstm", got {cell!r}. Leave it out.')
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"{op}: dtype must be a float type, got {dtype!r}. Pass jnp.float32.")
+    if dtype is not None:  # None is JAX's default float.
+        arguments.float_dtype(op, dtype)
     if layers > _MAX_LAYERS:
         raise ValueError(
             f"{op}: num_layers must be at most {_MAX_LAYERS}, got {layers}. Pass fewer, or join "

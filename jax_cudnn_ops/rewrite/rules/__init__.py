@@ -18,7 +18,7 @@ from jax_cudnn_ops.rewrite.rules import (
 
 RULES: Mapping[str, Sequence[Rule]] = {
     "add": [recurrence.match],
-    "conv_general_dilated": [quantized.match, quantized.match_alone, convolution.match],
+    "conv_general_dilated": [quantized.match, convolution.match],
     "custom_vjp_call": [lstm.match],
     "dot_general": [attention.match],
     "jit": [resize.match, sampling.match],

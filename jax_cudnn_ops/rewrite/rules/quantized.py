@@ -3,7 +3,6 @@
 On a GPU, XLA refuses most of these, so the replacement is made even if it runs on the reference.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,14 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cudnn_ops.core import BFLOAT16, FLOAT32, XLA, Context
+from jax_cudnn_ops.core import BFLOAT16, FLOAT32, XLA, Context, settings
 from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.convolution.reference import IDENTITY
 from jax_cudnn_ops.ops.quantized import primitives
 from jax_cudnn_ops.ops.quantized.api import choose_for
+from jax_cudnn_ops.ops.quantized.cudnn import unsupported
 from jax_cudnn_ops.ops.quantized.reference import INT8, INT32, MOST_TERMS, Terms
 from jax_cudnn_ops.rewrite import layouts
-from jax_cudnn_ops.rewrite.graph import CAST, Graph, Mismatch, dtype_of, require, shape_of
+from jax_cudnn_ops.rewrite.graph import CAST, Graph, dtype_of, require, shape_of
 from jax_cudnn_ops.rewrite.layouts import Factors, Layout
 from jax_cudnn_ops.rewrite.matches import Match, NearMiss
 from jax_cudnn_ops.rewrite.rules.convolution import Call, unpadded
@@ -45,19 +45,9 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match:
         bounds=bounds,
     )
     operands = [*bare.operands, *(term.array for term in terms.values())]
-    return dataclasses.replace(
-        bare, operands=operands, results=[last], function=_fused, params=params, dtype=FLOAT32
+    return Match(
+        _OP, operands, [last], _fused, params, FLOAT32, is_needed=bare.is_needed, fallback=bare
     )
-
-
-def match_alone(graph: Graph, eqn: JaxprEqn) -> Match:
-    """If the steps after int32 sums have spoilt the match, the program must still run."""
-    require(dtype_of(eqn.outvars[0]) == INT32)
-    try:
-        require(match(graph, eqn).results != eqn.outvars)
-    except NearMiss:
-        raise Mismatch from None  # It is already noted.
-    return _alone(graph, eqn)
 
 
 def _alone(graph: Graph, eqn: JaxprEqn) -> Match:
@@ -72,7 +62,7 @@ def _alone(graph: Graph, eqn: JaxprEqn) -> Match:
     if max(call.lhs_dilation) == 1:
         x, call = unpadded(graph, x, call)
     params = dict(call=call, space=layouts.pick(space, call.orders[2]), result=space, dtype=dtype)
-    return Match(_OP, [x, w], [y], _cast, params, is_worthwhile=dtype not in (INT8, FLOAT32))
+    return Match(_OP, [x, w], [y], _cast, params, is_needed=dtype not in (INT8, FLOAT32))
 
 
 def _float_steps(
@@ -132,7 +122,11 @@ def _operands(lhs: Array, rhs: Array, call: Call, dtype: np.dtype) -> tuple[Arra
     if max(call.lhs_dilation) > 1:
         gaps = [(0, 0, step - 1) for step in (1, *call.lhs_dilation, 1)]
         x = lax.pad(x, jnp.zeros_like(x, shape=()), gaps)
-    return x, w, choose_for(None, x, w, call.forward, dtype)
+    # Under "cudnn" too, what cuDNN cannot run must go to the reference and not back to XLA.
+    is_lenient = settings.ambient.value.implementation == "cudnn" and unsupported(
+        call.forward, w, dtype
+    )
+    return x, w, choose_for("auto" if is_lenient else None, x, w, call.forward, dtype)
 
 
 def _fused(
