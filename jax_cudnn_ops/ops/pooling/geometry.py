@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jax_cudnn_ops.core import Shape
 from jax_cudnn_ops.core.arguments import LARGEST_SIZE
-from jax_cudnn_ops.ops.common import limits
+from jax_cudnn_ops.ops.common import limits, progressions
 from jax_cudnn_ops.ops.common.windows import Pairs, Window
 
 
@@ -77,17 +77,9 @@ def rounded_up(window: Window) -> Window:
 
 def _divide_evenly(length: Any, parts: Any) -> tuple[Array, Array]:
     """`i * length // parts` for `i` up to `parts`, and whether it leaves a remainder."""
-    i, parts = jnp.arange(parts + 1, dtype=np.int32), jax.core.max_dim(parts, 1)
-    if isinstance(product := length * parts, int) and product <= LARGEST_SIZE:
-        return i * length // parts, i * length % parts != 0
-    # The products would overflow, so `length` goes in bit by bit, as in long division.
-    addends, bits, divisor = (jnp.asarray(n).astype(np.uint32) for n in (i, length, parts))
-
-    def take_bit(state: tuple[Array, Array], place: Array) -> tuple[tuple[Array, Array], None]:
-        carry, rest = jnp.divmod(2 * state[1], divisor)
-        more, rest = jnp.divmod(rest + addends * (bits >> place & 1), divisor)
-        return (2 * state[0] + carry + more, rest), None
-
-    zeros, places = jnp.zeros_like(addends), jnp.arange(32, dtype=np.uint32)
-    (quotients, rests), _ = lax.scan(take_bit, (zeros, zeros), places, reverse=True)
-    return quotients.astype(np.int32), rests != 0
+    divisor = jax.core.max_dim(parts, 1)
+    if isinstance(product := length * divisor, int) and product <= LARGEST_SIZE:
+        quotients, rests = jnp.divmod(jnp.arange(parts + 1, dtype=np.int32) * length, divisor)
+    else:
+        quotients, rests = progressions.divide(jnp, parts + 1, length, 0, divisor)
+    return quotients, rests != 0

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 from jax.core import max_dim, min_dim
+
+from jax_cudnn_ops.ops.common import progressions
 
 LONGEST = 2**29 - 1
 """Pixels along an axis. A filter may span four times as many, and taps count in 32 bits."""
@@ -121,7 +122,9 @@ class Axis:
         if span == self.inputs:
             starts = xp.zeros(tiles, np.int32)
         else:
-            starts = xp.clip(_divide(xp, tiles, stride, offset, unit)[0], 0, self.inputs - span)
+            starts = xp.clip(
+                progressions.divide(xp, tiles, stride, offset, unit)[0], 0, self.inputs - span
+            )
         inputs = starts[:, None, None] + xp.arange(span, dtype=np.int32)[None, :, None]
         outputs = xp.arange(tiles * tile, dtype=np.int32).reshape(tiles, 1, tile)
         outputs = xp.minimum(outputs, self.outputs - 1)
@@ -142,7 +145,7 @@ class Axis:
     def _weights(self, xp: Any, new: Any, old: Any, dtype: Any) -> Any:
         """The matrix's entries at these rows and columns."""
         pixel, step, offset, reach, unit = self._ruler
-        first, rest = _divide(xp, self.new, step, offset - reach + pixel, pixel)
+        first, rest = progressions.divide(xp, self.new, step, offset - reach + pixel, pixel)
         count = max_dim((2 * reach + pixel - 1) // pixel, 1)
         taps, first = xp.arange(count, dtype=np.int32)[None], first[:, None]
         pixel, reach, unit = (xp.asarray(n, dtype) for n in (pixel, reach, unit))
@@ -171,31 +174,3 @@ class Axis:
             offset = -new
         unit = max_dim(old, new) if self.filter.antialias and not self.filter.is_nearest else new
         return _Ruler(2 * new, 2 * old, offset, _DIAMETERS[method] * unit, 2 * unit)
-
-
-def _divide(xp: Any, count: int, step: Any, offset: Any, divisor: Any) -> tuple[Any, Any]:
-    """`divmod(j * step + offset, divisor)` for each `j` under `count`.
-
-    JAX may lack the 64 bits that the product needs, so there it is built up by doubling.
-    """
-    if xp is np:
-        quotients, rests = divmod(np.arange(count, dtype=np.int64) * step + offset, divisor)
-        return quotients.astype(np.int32), rests
-
-    def split(n: Any) -> tuple[Array, Array]:
-        return jnp.asarray(n // divisor, np.int32), jnp.asarray(n % divisor, np.uint32)
-
-    def add(a: Any, b: Any) -> tuple[Array, Array]:
-        room = jnp.asarray(divisor, np.uint32) - b[1]
-        carries = a[1] >= room
-        return a[0] + b[0] + carries.astype(np.int32), jnp.where(carries, a[1] - room, a[1] + b[1])
-
-    def add_digit(_: Any, state: Any) -> Any:
-        digits, power, total = state
-        term = [jnp.where(digits & 1 == 1, part, 0) for part in power]
-        return digits >> 1, add(power, power), add(total, term)
-
-    bits = count.bit_length() if isinstance(count, int) else 31
-    first = tuple(jnp.broadcast_to(part, (count,)) for part in split(offset))
-    start = jnp.arange(count, dtype=np.int32), split(step), first
-    return lax.fori_loop(0, bits, add_digit, start, unroll=True)[2]
