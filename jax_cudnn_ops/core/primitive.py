@@ -327,6 +327,10 @@ class Op:
             results = self(*(jax.lax.collapse(x, 0, 2) for x in operands), **params)
             return jax.tree.map(lambda y: y.reshape(*operands[0].shape[:2], *y.shape[1:]), results)
 
+    def def_batch_by_groups(self) -> None:
+        """For an op that is mapped over as many leading axes as its parameter `groups` says."""
+        self.def_batch(lambda *args, groups, **params: self(*args, groups=groups + 1, **params))
+
 
 class AnyDtypeOp(Op):
     """An op whose own rules say which dtypes its backends take."""

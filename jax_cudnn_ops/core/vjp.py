@@ -95,7 +95,7 @@ class CustomVjp:
             like=of_groups(like),
             **hooks,
         )
-        op.def_batch(lambda *operands, groups, **params: op(*operands, groups=groups + 1, **params))
+        op.def_batch_by_groups()
         return op
 
     def _with_residuals(self, f: Rule, *operands: Any, training: bool, **params: Any) -> Any:

@@ -145,7 +145,7 @@ def _define(
 
     backends = [Backend("native", over_groups(kernel, static=1))] if kernel else []
     op = Op(f"batch_norm_{name}", over_groups(on_matrices), backends, witness=witness)
-    op.def_batch(lambda *operands, groups, **params: op(*operands, groups=groups + 1, **params))
+    op.def_batch_by_groups()
     return op
 
 

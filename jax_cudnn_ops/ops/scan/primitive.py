@@ -78,9 +78,7 @@ scan = _Scan("scan", _on_any_mesh, BACKENDS)
 # Linear in its last operand, and mapped over its first `groups` axes. Only its transpose reads
 # the residuals. A reference gets no context, and this one runs a scan, so `kernels` repeats it.
 _tangent = _Scan("scan_tangent", over_groups(_push_forward), like=over_groups(_like_tangents))
-_tangent.def_batch(
-    lambda *operands, groups, **params: _tangent(*operands, groups=groups + 1, **params)
-)
+_tangent.def_batch_by_groups()
 
 
 @scan.def_value_and_jvp
