@@ -16,9 +16,10 @@ def line(source_info: Any) -> str:
     """As `file:line`, of the innermost caller outside Python's own library and the frameworks."""
     modules = filter(None, map(sys.modules.get, _LIBRARIES))
     libraries = tuple(module.__path__[0] + os.sep for module in modules)
+    standard = sysconfig.get_path("stdlib")
     for frame in _frames(source_info):
         file = frame.file_name
-        is_standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+        is_standard = file.startswith(standard) and "-packages" not in file
         if not is_standard and not file.startswith((*libraries, "<frozen")):
             return f"{file}:{frame.line_num}"
     return ""

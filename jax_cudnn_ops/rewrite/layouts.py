@@ -42,6 +42,13 @@ Layout = tuple[Factors, ...]
 """Those of each axis. An axis of size 1 has none."""
 
 
+class Origin(NamedTuple):
+    """An array, and the factors that its elements run through."""
+
+    array: Atom
+    factors: Factors
+
+
 def dense(shape: Shape, unit: int = 1) -> Layout:
     """The layout of the space itself."""
     require(all(isinstance(size, int) and size > 0 for size in shape))
@@ -121,11 +128,11 @@ def _reshaped(layout: Layout, new: Shape) -> Layout:
     return tuple(axes)
 
 
-def origin(graph: Graph, x: Atom, layout: Layout) -> tuple[Atom, Factors]:
-    """The array of which `x` is a view, and the factors that its elements run through."""
+def origin(graph: Graph, x: Atom, layout: Layout) -> Origin:
+    """The array of which `x` is a view."""
     while (eqn := graph.maker(x)) and is_view(eqn):
         x, layout = eqn.invars[0], of_operand(eqn, eqn.invars[0], layout)
-    return x, joined(*layout)
+    return Origin(x, joined(*layout))
 
 
 def rearrange(x: Array, factors: Factors, layout: Layout) -> Array:

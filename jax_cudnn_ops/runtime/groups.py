@@ -39,10 +39,7 @@ def map_groups(
     """
     rows = max(x.shape[0] for x in operands)
     groups = _count_groups(rows, shards, min(most_rows, MAX_ELEMENTS * rows // elements))
-    if groups == 1:
-        return jax.tree.map(lambda y: y.reshape(1, *y.shape), kernel(*operands))
-    sliced = [x.reshape(groups, -1, *x.shape[1:]) if x.shape[0] > 1 else x for x in operands]
-    return jax.vmap(kernel, [0 if x.shape[0] > 1 else None for x in operands])(*sliced)
+    return _in_groups(kernel, operands, groups)
 
 
 def map_items(
@@ -61,8 +58,14 @@ def map_items(
 
 def map_shards(kernel: Callable[..., Any], operands: Sequence[Array], *, shards: int) -> Any:
     """`kernel(*operands)` on each shard of the batch, for our kernels, which take any size."""
-    results = jax.vmap(kernel)(*(x.reshape(shards, -1, *x.shape[1:]) for x in operands))
-    return jax.tree.map(lambda y: lax.collapse(y, 0, 2), results)
+    return jax.tree.map(lambda y: lax.collapse(y, 0, 2), _in_groups(kernel, operands, shards))
+
+
+def _in_groups(kernel: Callable[..., Any], operands: Sequence[Array], groups: int) -> Any:
+    if groups == 1:
+        return jax.tree.map(lambda y: y.reshape(1, *y.shape), kernel(*operands))
+    sliced = [x.reshape(groups, -1, *x.shape[1:]) if x.shape[0] > 1 else x for x in operands]
+    return jax.vmap(kernel, [0 if x.shape[0] > 1 else None for x in operands])(*sliced)
 
 
 def _count_groups(rows: int, shards: int, most_rows: int) -> int:

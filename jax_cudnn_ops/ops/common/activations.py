@@ -99,6 +99,9 @@ class Activation:
         return _REFERENCES[self.kind](x, coef)
 
 
+IDENTITY = Activation("identity", 0.0)
+
+
 def graph_value(kind: str, coef: float, x: Value) -> Value:
     match kind:
         case "identity":

@@ -12,12 +12,12 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import Implementation, arguments
 from jax_cudnn_ops.ops.common import limits
-from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.common.windows import SAME, Padding, PerAxis, Window, per_axis
 from jax_cudnn_ops.ops.convolution import checks, primitives
 from jax_cudnn_ops.ops.convolution.choice import Case, choose_for
-from jax_cudnn_ops.ops.convolution.reference import IDENTITY, Convolution
+from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.pointwise.activation import activate
 
 

@@ -8,17 +8,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import Context, UnsupportedError, accumulator
-from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
 from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.common.windows import Window
 from jax_cudnn_ops.ops.convolution import tiling
-from jax_cudnn_ops.ops.convolution.reference import IDENTITY, Convolution, by_role
+from jax_cudnn_ops.ops.convolution.reference import Convolution, by_role
 from jax_cudnn_ops.ops.convolution.tiling import Axis, Tiling
-from jax_cudnn_ops.runtime import device, kernels, map_groups
+from jax_cudnn_ops.runtime import device, kernels, map_shards
 
 _THREADS, _MOST_LANES = 128, 64
 _REGISTERS = 2**16  # In a multiprocessor.
@@ -26,11 +25,13 @@ _REGISTERS = 2**16  # In a multiprocessor.
 
 def solve(context: Context, *operands: Array, conv: Convolution, wanted: str) -> Array:
     known = by_role(wanted, operands)
+    images = known["y" if wanted == "x" else "x"]
+    shards = context.shards(len(images))
     if wanted == "w":
-        sums = _by_shards(context, functools.partial(_filter_gradient, conv.window), *operands)
+        sums = map_shards(functools.partial(_filter_gradient, conv.window), operands, shards=shards)
         return sums.sum(0).reshape(conv.shape_of("w", known)).astype(known["y"].dtype)
     f = functools.partial(_data, conv, wanted)
-    return _by_shards(context, f, known["x" if wanted == "y" else "y"], known["w"][None])[0]
+    return map_shards(f, [images, known["w"][None]], shards=shards)[0]
 
 
 def solve_fused(
@@ -44,13 +45,8 @@ def solve_fused(
 ) -> Any:
     """`function(conv(x, w) + addends)`, and if asked that sum too."""
     f = functools.partial(_data, conv, "y", function=function, keeps_argument=keeps_argument)
-    y, argument = _by_shards(context, f, x, w[None], *addends)
+    y, argument = map_shards(f, [x, w[None], *addends], shards=context.shards(len(x)))
     return (y, argument) if keeps_argument else y
-
-
-def _by_shards(context: Context, f: Any, *operands: Array) -> Any:
-    parts = map_groups(f, operands, shards=context.shards(len(operands[0])), elements=1)
-    return jax.tree.map(lambda y: lax.collapse(y, 0, 2), parts)
 
 
 def _data(

@@ -25,10 +25,10 @@ from jax_cudnn_ops.core import (
     sharding,
     spread,
 )
-from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
 from jax_cudnn_ops.ops.common.shapes import with_rank
 from jax_cudnn_ops.ops.convolution import cudnn, native, reference
-from jax_cudnn_ops.ops.convolution.reference import IDENTITY, ROLES, Convolution, by_role
+from jax_cudnn_ops.ops.convolution.reference import ROLES, Convolution, by_role
 from jax_cudnn_ops.ops.pointwise.activation import activate, activation_tangent
 
 

@@ -10,10 +10,8 @@ from jax import Array, lax
 
 from jax_cudnn_ops.core import Shape
 from jax_cudnn_ops.ops.common import windows
-from jax_cudnn_ops.ops.common.activations import Activation
 
 ROLES = ("x", "w", "y")
-IDENTITY = Activation("identity", 0.0)
 
 
 @dataclasses.dataclass(frozen=True)

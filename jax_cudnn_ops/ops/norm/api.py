@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core import FLOAT32, BatchOp, Context, Implementation, arguments, choose
-from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.activations import IDENTITY
 from jax_cudnn_ops.ops.norm import backends
 from jax_cudnn_ops.ops.norm.call import NormCall
 from jax_cudnn_ops.ops.norm.moments import Spread
@@ -210,7 +210,7 @@ def _over_groups(call: NormCall, groups: int, implementation: str | None, split:
         axes = call.other_axes[1:]
         if not call.is_one_primitive(context):
             return call.composed(axes, context)[0]
-        bare = NormCall(call.op, call.x, axes, call.epsilon, Activation.after(call.op, None))
+        bare = NormCall(call.op, call.x, axes, call.epsilon, IDENTITY)
         one = jnp.ones((1,) * call.x.ndim, FLOAT32)
         return call.rescale(bare.as_matrix(backends.layer_norm, context)[0], 0 * one, one, context)
 

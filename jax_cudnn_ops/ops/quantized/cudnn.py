@@ -11,11 +11,11 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Context, Options, patches
 from jax_cudnn_ops.ops.common import elementwise, windows
-from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
 from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.convolution import stem
 from jax_cudnn_ops.ops.convolution.cudnn import INEXACT
-from jax_cudnn_ops.ops.convolution.reference import IDENTITY, Convolution
+from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.quantized.reference import EIGHT_BITS, FLOAT8, INT8, INT32, Terms, sum_dtype
 from jax_cudnn_ops.runtime import (
     MAX_BATCH,

@@ -10,8 +10,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cudnn_ops.core import FLOATS
 from jax_cudnn_ops.rewrite import digests, layouts, matches
-from jax_cudnn_ops.rewrite.graph import VIEWS, Atom, Graph, Mismatch, dtype_of, shape_of
-from jax_cudnn_ops.rewrite.layouts import Factors, Layout
+from jax_cudnn_ops.rewrite.graph import VIEWS, Graph, Mismatch, dtype_of, shape_of
+from jax_cudnn_ops.rewrite.layouts import Factors, Layout, Origin
 
 _AS_NAMED = "relu relu6 leaky_relu elu sigmoid hard_sigmoid silu hard_swish mish gelu softplus"
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
@@ -22,19 +22,14 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
 _LONGEST = 16  # Equations in an activation.
 
 
-class Addend(NamedTuple):
-    array: Atom
-    factors: Factors
-
-
 class Epilogue(NamedTuple):
     """`result` is `activation(y * scale + addends)`, in this layout."""
 
     result: Var
     layout: Layout
-    addends: tuple[Addend, ...] = ()
+    addends: tuple[Origin, ...] = ()
     activation: str | None = None
-    scale: Addend | None = None
+    scale: Origin | None = None
 
     def with_scale(self, graph: Graph, *choices: Factors) -> "Epilogue":
         """Takes in an array by which `y` is multiplied, if it runs through one of `choices`."""
@@ -80,15 +75,13 @@ class Epilogue(NamedTuple):
 
     def _next(
         self, graph: Graph, name: str, choices: Sequence[Factors]
-    ) -> tuple["Epilogue", Addend | None]:
+    ) -> tuple["Epilogue", Origin | None]:
         y, layout, *_ = self.with_views(graph)
         eqn = graph.only_reader(y, name)
         others = [x for x in eqn.invars if x is not y] if eqn else []
         if not eqn or not others or not layouts.keeps_size(eqn, y):
             return self, None
-        other = Addend(
-            *layouts.origin(graph, others[0], layouts.of_operand(eqn, others[0], layout))
-        )
+        other = layouts.origin(graph, others[0], layouts.of_operand(eqn, others[0], layout))
         if layouts.union(other.factors) not in map(layouts.union, choices):
             return self, None
         return self._replace(result=eqn.outvars[0], layout=layout), other

@@ -42,13 +42,6 @@ class Moment(NamedTuple):
     names: frozenset[tuple[Hashable, int]] = frozenset()  # Each with its size.
 
 
-class Other(NamedTuple):
-    """An array that does not come from `x`, such as a scale."""
-
-    array: Atom
-    factors: Factors
-
-
 class Inverse(NamedTuple):
     """`1 / sqrt(variance + epsilon)`, where the variance has the moment `square`."""
 
@@ -152,7 +145,7 @@ class Expansion:
         return all(math.isclose(*pair, rel_tol=self._tolerance) for pair in pairs)
 
     def follows(self, y: Atom, depth: int = _DEEPEST) -> bool:
-        """Whether `y` comes from `x` by steps that can be expanded. If not, it is an `Other`."""
+        """Whether `y` comes from `x` by steps that can be expanded. If not, it is a symbol."""
         if isinstance(y, Var) and y not in self._follows:
             eqn = self.graph.maker(y, *STEPS)
             operands = self._operands(eqn) if eqn and len(eqn.outvars) == 1 and depth else ()
@@ -176,7 +169,7 @@ class Expansion:
             require(not isinstance(value, complex) and math.isfinite(value))
             return Polynomial.of(times=float(value))
         if not self.follows(y):
-            return Polynomial.of(Other(*layouts.origin(self.graph, y, layout)))
+            return Polynomial.of(layouts.origin(self.graph, y, layout))
         if y is self.x:
             require(layout == self.space)
             return Polynomial.of(X)

@@ -14,15 +14,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cudnn_ops.core import accumulator
+from jax_cudnn_ops.core import FLOATS, accumulator
 from jax_cudnn_ops.ops.norm import api
 from jax_cudnn_ops.rewrite import layouts, matches
 from jax_cudnn_ops.rewrite.graph import Graph, Mismatch, dtype_of, require, required
-from jax_cudnn_ops.rewrite.layouts import Factors, Layout
+from jax_cudnn_ops.rewrite.layouts import Factors, Layout, Origin
 from jax_cudnn_ops.rewrite.matches import Match, NearMiss
 from jax_cudnn_ops.rewrite.rules import moments
 from jax_cudnn_ops.rewrite.rules.epilogue import Epilogue
-from jax_cudnn_ops.rewrite.rules.moments import Expansion, Inverse, Other, Polynomial, X
+from jax_cudnn_ops.rewrite.rules.moments import Expansion, Inverse, Polynomial, X
 from jax_cudnn_ops.rewrite.rules.norm_kinds import Kind, classify
 
 Terms = tuple[tuple[float, tuple[tuple[int, int], ...]], ...]
@@ -74,7 +74,7 @@ def _unviewed(graph: Graph, x: Any) -> Any:
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, Var) and dtype_of(x) in layouts.FLOATS
+    return isinstance(x, Var) and dtype_of(x) in FLOATS
 
 
 def _match(expansion: Expansion, root: JaxprEqn) -> Match:
@@ -87,7 +87,7 @@ def _match(expansion: Expansion, root: JaxprEqn) -> Match:
     form = min(reversed(forms), key=lambda form: dtype_of(form.result).itemsize)
     end = _epilogue(graph, form, expansion.space)
     others = dict.fromkeys(s for p in (form.gain, form.shift) for m in p for s, _ in m)
-    arrays = [Other(x, layouts.joined(*expansion.space)), *others, *end.addends]
+    arrays = [Origin(x, layouts.joined(*expansion.space)), *others, *end.addends]
     operands = [array for array, _ in arrays]
     statistics = _statistics(expansion, inverse, form.kind, operands, end.result)
     dtype = jnp.promote_types(dtype_of(x), dtype_of(form.result))
@@ -158,7 +158,7 @@ def _forms(expansion: Expansion, root: JaxprEqn, inverse: Inverse) -> Iterator[F
 def _free_terms(polynomial: Polynomial) -> Polynomial:
     """Those that do not depend on `x`."""
     terms = polynomial.items()
-    return Polynomial.sum((m, c) for m, c in terms if all(isinstance(s, Other) for s, _ in m))
+    return Polynomial.sum((m, c) for m, c in terms if all(isinstance(s, Origin) for s, _ in m))
 
 
 def _epilogue(graph: Graph, form: Form, space: Layout) -> Epilogue:

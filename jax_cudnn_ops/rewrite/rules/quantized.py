@@ -12,18 +12,17 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cudnn_ops.core import BFLOAT16, FLOAT32, XLA, Context, settings
-from jax_cudnn_ops.ops.common.activations import Activation
-from jax_cudnn_ops.ops.convolution.reference import IDENTITY
+from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
 from jax_cudnn_ops.ops.quantized import primitives
 from jax_cudnn_ops.ops.quantized.api import choose_for
 from jax_cudnn_ops.ops.quantized.cudnn import unsupported
 from jax_cudnn_ops.ops.quantized.reference import INT8, INT32, MOST_TERMS, Terms
 from jax_cudnn_ops.rewrite import layouts
 from jax_cudnn_ops.rewrite.graph import CAST, Graph, dtype_of, require, shape_of
-from jax_cudnn_ops.rewrite.layouts import Factors, Layout
+from jax_cudnn_ops.rewrite.layouts import Factors, Layout, Origin
 from jax_cudnn_ops.rewrite.matches import Match, NearMiss
 from jax_cudnn_ops.rewrite.rules.convolution import Call, unpadded
-from jax_cudnn_ops.rewrite.rules.epilogue import Addend, Epilogue
+from jax_cudnn_ops.rewrite.rules.epilogue import Epilogue
 
 _OP = "quantized_conv"
 _RANGE = (-128, 127)
@@ -67,7 +66,7 @@ def _alone(graph: Graph, eqn: JaxprEqn) -> Match:
 
 def _float_steps(
     graph: Graph, sums: Epilogue, bands: Factors
-) -> tuple[Epilogue, dict[str, Addend]]:
+) -> tuple[Epilogue, dict[str, Origin]]:
     """And the arrays that they read, by their names in `Terms`."""
 
     def cast(end: Epilogue, *dtypes: np.dtype) -> Epilogue:
