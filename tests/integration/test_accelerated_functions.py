@@ -9,14 +9,13 @@ import optax
 import pytest
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
-from support.harness import assert_close, lower_for_cuda, normal, replaced, targets
+from support.harness import assert_close, lower_for_cuda, normal, on_gpu, replaced, targets
 from support.patterns import check_left_alone, check_taken
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.rewrite.graph import inner_jaxpr
 
 pytestmark = pytest.mark.real_rules
-gpu = partial(pytest.param, marks=pytest.mark.gpu)
 
 LOGITS, LABELS = normal((3, 7, 5)), np.int32([[1, 1, 2], [3, 4, 0], [2, 0, 0]])
 FRAMES, PADDINGS = (
@@ -110,8 +109,8 @@ IMAGES = normal((2, 6, 8, 3))
         lambda x: jax.image.resize(x, (2, 9, 16, 3), "bilinear"),
         jax.vmap(lambda x: jax.image.resize(x, (4, 3, 3), "cubic"), 3, 1),
         jax.vmap(lambda x: jax.image.resize(x, (6, 5, 7), "nearest")),
-        gpu(lambda x: jax.image.resize(x, (2, 3, 3, 3), "linear", antialias=False)),
-        gpu(lambda x: jax.image.resize(x, (4, 6, 3, 3), "cubic", antialias=False)),
+        on_gpu(lambda x: jax.image.resize(x, (2, 3, 3, 3), "linear", antialias=False)),
+        on_gpu(lambda x: jax.image.resize(x, (4, 6, 3, 3), "cubic", antialias=False)),
     ],
 )
 def test_resize(f, native):
@@ -164,9 +163,11 @@ PLACES = np.float32(np.random.default_rng(0).integers(-6, 36, (2, 3, 4, 5)) / 4)
         lambda x, p: warp(x, p[:, :2], mode="nearest"),
         lambda x, p: warp(x, p[:, :2], 0),
         lambda x, p: map_coordinates(x[0], list(p[0]), 1),
-        gpu(lambda x, p: warp(x, p[:, :2], 0, mode="nearest")),
-        gpu(lambda x, p: jax.vmap(lambda x: map_coordinates(x, p[0, :, 0], 1))(x)),
-        gpu(lambda x, p: jax.vmap(lambda a: map_coordinates(x[0, 0], [a, p[0, 1, 0]], 1))(p[1, 0])),
+        on_gpu(lambda x, p: warp(x, p[:, :2], 0, mode="nearest")),
+        on_gpu(lambda x, p: jax.vmap(lambda x: map_coordinates(x, p[0, :, 0], 1))(x)),
+        on_gpu(
+            lambda x, p: jax.vmap(lambda a: map_coordinates(x[0, 0], [a, p[0, 1, 0]], 1))(p[1, 0])
+        ),
     ],
 )
 def test_map_coordinates(f, emulated):
@@ -231,8 +232,8 @@ def s5(a, b):
         partial(recur, axis=1),
         s5,
         lambda _, b: recur(jnp.full(b.shape, 0.9), b, axis=1),
-        gpu(lambda a, b: jax.vmap(recur, (None, 1))(a[0, :16, 0], b[0, :16])),
-        gpu(lambda a, b: recur(a[..., :1], b, axis=1, reverse=True)),
+        on_gpu(lambda a, b: jax.vmap(recur, (None, 1))(a[0, :16, 0], b[0, :16])),
+        on_gpu(lambda a, b: recur(a[..., :1], b, axis=1, reverse=True)),
     ],
 )
 def test_a_linear_associative_scan(f, emulated):

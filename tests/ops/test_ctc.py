@@ -18,6 +18,7 @@ from support.harness import (
     launches,
     lower_for_cuda,
     normal,
+    on_gpu,
     targets,
     wide,
 )
@@ -26,8 +27,7 @@ from support.rows import BY_NAME
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.runtime import kernels
 
-on_a_gpu = partial(pytest.param, marks=pytest.mark.gpu)
-NATIVE = on_a_gpu("native")  # Each shape compiles three kernels.
+NATIVE = on_gpu("native")  # Each shape compiles three kernels.
 everywhere = pytest.mark.parametrize("implementation", [REFERENCE, "cudnn", NATIVE], indirect=True)
 on_kernels = pytest.mark.parametrize("implementation", ["cudnn", NATIVE], indirect=True)
 SMALL = (3, 7, 4)  # With two labels in each row. The tests share its programs.
@@ -194,7 +194,7 @@ def test_a_frame_with_no_softmax_shows_in_its_row(implementation):
 
 @on_kernels
 @pytest.mark.parametrize("scale", [10, 30, 300])
-@pytest.mark.parametrize("length", [3, on_a_gpu(260)])
+@pytest.mark.parametrize("length", [3, on_gpu(260)])
 def test_confident_logits(scale, length, implementation):
     """The probabilities underflow in float32, which is where cuDNN works."""
     logits = normal((4, 12, 6)) * np.float32([scale, scale, scale, 1])[:, None, None]
@@ -221,7 +221,7 @@ def test_masked_classes_and_certain_labels(implementation):
 
 @on_kernels
 @pytest.mark.usefixtures("implementation")
-@pytest.mark.parametrize("classes", [on_a_gpu(2), 7, on_a_gpu(300)])
+@pytest.mark.parametrize("classes", [on_gpu(2), 7, on_gpu(300)])
 @given(st.integers(0, 2**16))
 def test_any_labels_and_lengths(classes, seed):
     batch, frames = 5, 20
@@ -240,7 +240,7 @@ def test_any_labels_and_lengths(classes, seed):
 
 
 @on_kernels
-@pytest.mark.parametrize("dtype", ["bfloat16", on_a_gpu("float16")])
+@pytest.mark.parametrize("dtype", ["bfloat16", on_gpu("float16")])
 def test_16_bit_logits_give_a_float32_loss(dtype, implementation):
     check_against_optax(normal(SMALL, dtype), *unpadded([3, 3]), tolerance=4e-3)
 

@@ -9,11 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import alignments
-from support.harness import REFERENCE, assert_close, normal, wide
+from support.harness import assert_close, normal, wide, without_cudnn
 
 import jax_cudnn_ops as jco
 
-both = pytest.mark.parametrize("implementation", [REFERENCE, "native"], indirect=True)
 SMALL = (6, 6, 4)  # The tests share its kernels.
 align = jax.jit(jco.ctc_align, static_argnames="blank_id")
 decode = jax.jit(jco.ctc_greedy_decode, static_argnames="blank_id")
@@ -41,7 +40,7 @@ def check_decoding(logits, gaps, blank=0):
         assert end.tolist() == [0] * len(expected) + [1] * (len(x) - len(expected))
 
 
-@both
+@without_cudnn
 @pytest.mark.usefixtures("implementation")
 @given(st.integers(0, 2**16))
 def test_the_best_of_all_paths(seed):
@@ -55,7 +54,7 @@ def test_the_best_of_all_paths(seed):
         assert_close(score, np.float64(expected[1]))
 
 
-@both
+@without_cudnn
 def test_ties_and_rows_that_are_wrong(implementation):
     """Of equally likely paths, the one that moves on soonest is taken."""
     logits, labels = np.zeros(SMALL, "f"), np.array([[1, 1, 2]] * 6)
@@ -108,7 +107,7 @@ def test_a_known_decoding():
     assert (labels.tolist(), ends.tolist()) == ([[1, 1, 2, 0, 0, 0]], [[0, 0, 0, 1, 1, 1]])
 
 
-@both
+@without_cudnn
 @pytest.mark.usefixtures("implementation")
 @given(st.integers(0, 2**16))
 def test_decoding_skips_gaps_and_takes_the_first_of_a_tie(seed):

@@ -16,14 +16,13 @@ from support.harness import (
     launches,
     lower_for_cuda,
     normal,
+    on_gpu,
     run_python,
     value_and_pullback,
     wide,
 )
 
 import jax_cudnn_ops as jco
-
-gpu = partial(pytest.param, marks=pytest.mark.gpu)
 
 
 def depthwise(x, kernel, *bias, **options):
@@ -40,7 +39,7 @@ def draw_geometry(seed):
     return x, window, dict(strides=strides, dilation=dilation, padding=padding)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(gpu, range(3, 45))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(on_gpu, range(3, 45))])
 def test_any_geometry(seed, native):
     x, window, options = draw_geometry(seed)
     inputs = normal(x), normal((*window, 1, x[-1]), seed=1)
@@ -53,23 +52,23 @@ def test_any_geometry(seed, native):
     [
         ((2, 50, 6), (37, 1, 6), dict(padding="CAUSAL"), "bfloat16"),
         ((1, 9, 10, 2), (9, 9, 1, 6), dict(strides=2), "float16"),
-        gpu((2, 4000, 2), (400, 1, 64), dict(strides=160), "float32"),
-        gpu((2, 20, 21, 6), (3, 3, 1, 12), {}, "bfloat16"),
-        gpu((2, 300, 136), (127, 1, 136), dict(strides=3, dilation=2), "float64"),
-        gpu((2, 40, 40, 24), (31, 31, 1, 24), {}, "float32"),
-        gpu((2, 9, 9, 9, 16), (7, 7, 7, 1, 16), {}, "float32"),
-        gpu((2, 64, 64, 16), (16, 16, 1, 16), dict(strides=16), "float32"),
-        gpu((2, 33, 33, 64), (3, 3, 1, 64), dict(dilation=36), "float32"),
-        gpu(
+        on_gpu((2, 4000, 2), (400, 1, 64), dict(strides=160), "float32"),
+        on_gpu((2, 20, 21, 6), (3, 3, 1, 12), {}, "bfloat16"),
+        on_gpu((2, 300, 136), (127, 1, 136), dict(strides=3, dilation=2), "float64"),
+        on_gpu((2, 40, 40, 24), (31, 31, 1, 24), {}, "float32"),
+        on_gpu((2, 9, 9, 9, 16), (7, 7, 7, 1, 16), {}, "float32"),
+        on_gpu((2, 64, 64, 16), (16, 16, 1, 16), dict(strides=16), "float32"),
+        on_gpu((2, 33, 33, 64), (3, 3, 1, 64), dict(dilation=36), "float32"),
+        on_gpu(
             (2, 50, 8), (2, 1, 8), dict(strides=2**30, dilation=2**20 + 1, padding=2**20), "float32"
         ),
-        gpu((70_000, 1, 8), (1, 1, 8), {}, "float32"),
-        gpu((4, 1024, 2048), (4, 1, 2048), dict(padding="CAUSAL"), "bfloat16"),
-        gpu((32, 500, 513), (31, 1, 513), {}, "bfloat16"),
-        gpu((16, 56, 56, 144), (3, 3, 1, 144), {}, "bfloat16"),
-        gpu((16, 57, 55, 144), (5, 5, 1, 144), dict(strides=2), "float16"),
-        gpu((32, 28, 28, 192), (7, 7, 1, 192), {}, "float32"),
-        gpu((2, 16, 56, 56, 54), (3, 3, 3, 1, 54), dict(strides=(1, 2, 2)), "bfloat16"),
+        on_gpu((70_000, 1, 8), (1, 1, 8), {}, "float32"),
+        on_gpu((4, 1024, 2048), (4, 1, 2048), dict(padding="CAUSAL"), "bfloat16"),
+        on_gpu((32, 500, 513), (31, 1, 513), {}, "bfloat16"),
+        on_gpu((16, 56, 56, 144), (3, 3, 1, 144), {}, "bfloat16"),
+        on_gpu((16, 57, 55, 144), (5, 5, 1, 144), dict(strides=2), "float16"),
+        on_gpu((32, 28, 28, 192), (7, 7, 1, 192), {}, "float32"),
+        on_gpu((2, 16, 56, 56, 54), (3, 3, 3, 1, 54), dict(strides=(1, 2, 2)), "bfloat16"),
     ],
     indirect=["dtype"],
 )
@@ -93,7 +92,9 @@ def test_a_training_step_is_three_kernels_with_the_activation_in_the_first(activ
     assert fused == ["Residual", "Bias", activation.title()]
 
 
-@pytest.mark.parametrize("axes", [(0, None, None), (0, 0, 0), gpu((0, 0, None)), gpu((0, None, 0))])
+@pytest.mark.parametrize(
+    "axes", [(0, None, None), (0, 0, 0), on_gpu((0, 0, None)), on_gpu((0, None, 0))]
+)
 def test_mapped_addends_of_a_result_with_one_pixel(axes, native):
     def f(x, bias, residual):
         return depthwise(x, np.ones((3, 1, 4), "f"), bias, residual=residual, padding="VALID")
@@ -111,7 +112,7 @@ def test_a_depth_multiplier_copies_no_input(native):
     assert "16000x64" not in text
 
 
-@pytest.mark.parametrize("stride", [1, gpu(2), gpu(3)])
+@pytest.mark.parametrize("stride", [1, on_gpu(2), on_gpu(3)])
 def test_nan_stays_in_its_windows_and_taps(stride, native):
     """Each sum with a NaN among its terms is NaN, and no other."""
     x, kernel = np.ones((1, 12, 14, 2), "f"), np.ones((3, 4, 1, 2), "f")

@@ -17,8 +17,10 @@ from support.harness import (
     launches,
     lower_for_cuda,
     normal,
+    on_gpu,
     value_and_pullback,
     wide,
+    without_cudnn,
 )
 
 import jax_cudnn_ops as jco
@@ -26,8 +28,6 @@ from jax_cudnn_ops.core import Need
 from jax_cudnn_ops.ops.norm import backends
 
 cpu = partial(pytest.param, marks=pytest.mark.cpu)
-gpu = partial(pytest.param, marks=pytest.mark.gpu)
-on_ours = pytest.mark.parametrize("implementation", [REFERENCE, "native"], indirect=True)
 SHAPE = (4, 5, 8)
 LIVE = (np.arange(5) >= np.array([1, 5, 2, 3])[:, None])[..., None]  # Padded at the start.
 KERNELS = [f"batch_norm_{n}" for n in ("forward_sums", "forward", "backward_sums", "backward")]
@@ -47,15 +47,17 @@ def in_flax(x, scale, bias, mask, axis=-1):
     return y, *jax.lax.stop_gradient([state["batch_stats"][name] for name in ("mean", "var")])
 
 
-@pytest.mark.parametrize("implementation", [REFERENCE, gpu("native"), gpu("cudnn")], indirect=True)
+@pytest.mark.parametrize(
+    "implementation", [REFERENCE, on_gpu("native"), on_gpu("cudnn")], indirect=True
+)
 @pytest.mark.parametrize(
     ("mask", "axis"),
     [
         (LIVE.astype("f"), -1),
-        gpu(normal((5, 8)) > -0.5, 1),
-        gpu([[1], [0], [2], [0], [1]], -1),
-        gpu(normal(SHAPE) > -1, -1),
-        gpu(True, 1),
+        on_gpu(normal((5, 8)) > -0.5, 1),
+        on_gpu([[1], [0], [2], [0], [1]], -1),
+        on_gpu(normal(SHAPE) > -1, -1),
+        on_gpu(True, 1),
     ],
     ids=["pixels", "elements", "list", "whole", "scalar"],
 )
@@ -66,7 +68,7 @@ def test_a_mask_is_flaxs(mask, axis, implementation):
     assert_close(*found, 4e-5)
 
 
-@pytest.mark.parametrize("implementation", [REFERENCE, "native", gpu("cudnn")], indirect=True)
+@pytest.mark.parametrize("implementation", [REFERENCE, "native", on_gpu("cudnn")], indirect=True)
 def test_padding_that_is_not_finite_spoils_only_itself(implementation):
     x, scale, dy = normal(SHAPE), normal(8), normal(SHAPE, seed=1) * LIVE
     junk = np.resize(np.array([np.nan, np.inf, -np.inf], "f"), SHAPE)
@@ -76,7 +78,7 @@ def test_padding_that_is_not_finite_spoils_only_itself(implementation):
     assert_close([np.where(LIVE, y, clean), gradients], [clean, expected])
 
 
-@on_ours
+@without_cudnn
 def test_a_channel_with_nothing_to_count_is_nan_and_a_constant_one_zero(implementation):
     mask = (normal((5, 8)) > -0.5) & (np.arange(8) != 2)
     x = np.where(mask, np.float32(1004.7), normal(SHAPE))
@@ -217,8 +219,8 @@ def test_a_mask_on_real_sizes(shape, mask, dtype, native):
     check_against_the_reference(f, inputs, max(2 * TOLERANCES[dtype], 2e-4))
 
 
-@pytest.mark.parametrize("implementation", ["native", gpu("cudnn")], indirect=True)
-@pytest.mark.parametrize("axis", [-1, gpu(1)])
+@pytest.mark.parametrize("implementation", ["native", on_gpu("cudnn")], indirect=True)
+@pytest.mark.parametrize("axis", [-1, on_gpu(1)])
 def test_each_item_has_its_own_parameters(axis, implementation):
     """Under `vmap`, they may be mapped or shared."""
     x, scale, bias = normal((2, 4, 6, 6)), normal((4, 6), seed=1), normal((2, 4, 6), seed=2)

@@ -10,15 +10,16 @@ import pytest
 from contract.test_pullbacks import check_moved
 from support import oracles
 from support.harness import (
-    REFERENCE,
     assert_close,
     check_against_the_reference,
     lower_for_cuda,
     normal,
+    on_gpu,
     targets,
     value_and_pullback,
     wide,
     with_native,
+    without_cudnn,
 )
 
 import jax_cudnn_ops as jco
@@ -26,8 +27,6 @@ from jax_cudnn_ops.ops.pooling import tiles
 from jax_cudnn_ops.ops.pooling.geometry import Bins
 
 inf, nan = np.inf, np.nan
-on_gpu = partial(pytest.param, marks=pytest.mark.gpu)
-without_cudnn = pytest.mark.parametrize("implementation", [REFERENCE, "native"], indirect=True)
 ADAPTIVE = {"max": jco.adaptive_max_pool, "avg": jco.adaptive_avg_pool}
 
 

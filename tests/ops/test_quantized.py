@@ -15,6 +15,7 @@ from support.harness import (
     launches,
     lower_for_cuda,
     normal,
+    on_gpu,
     programs,
     skip_auto,
     steps,
@@ -26,7 +27,6 @@ from support.rows.pointwise import ACTIVATIONS
 import jax_cudnn_ops as jco
 
 FP8 = "float8_e4m3fn"
-gpu = partial(pytest.param, marks=pytest.mark.gpu)
 eight_bits = pytest.mark.parametrize("narrow", ["int8", FP8])
 assert_equal = partial(np.testing.assert_array_equal, strict=True)
 
@@ -136,12 +136,12 @@ GEOMETRIES = [
     ((2, 5, 5, 16), (3, 3, 8, 6), dict(padding=1, groups=2)),
     ((2, 5, 5, 6), (3, 3, 1, 12), dict(padding=2, dilation=2, groups=6)),
     ((1, 4, 5, 4, 10), (2, 3, 1, 5, 4), dict(padding=0, strides=(1, 2, 1), groups=2)),
-    gpu((1, 28, 28, 256), (3, 3, 256, 256), dict(padding=1)),
-    gpu((4, 28, 28, 512), (1, 1, 512, 120), dict(padding=0, strides=2)),
-    gpu((4, 64, 64, 3), (7, 7, 3, 64), dict(padding=3, strides=2)),
-    gpu((4, 28, 28, 128), (3, 3, 4, 128), dict(padding=1, groups=32)),
-    gpu((2, 12, 16, 16, 32), (3, 3, 3, 32, 48), dict(padding=1)),
-    gpu((4, 2000, 32), (32, 32, 16), dict(padding=[(62, 0)], dilation=2)),
+    on_gpu((1, 28, 28, 256), (3, 3, 256, 256), dict(padding=1)),
+    on_gpu((4, 28, 28, 512), (1, 1, 512, 120), dict(padding=0, strides=2)),
+    on_gpu((4, 64, 64, 3), (7, 7, 3, 64), dict(padding=3, strides=2)),
+    on_gpu((4, 28, 28, 128), (3, 3, 4, 128), dict(padding=1, groups=32)),
+    on_gpu((2, 12, 16, 16, 32), (3, 3, 3, 32, 48), dict(padding=1)),
+    on_gpu((4, 2000, 32), (32, 32, 16), dict(padding=[(62, 0)], dilation=2)),
 ]
 
 

@@ -14,8 +14,10 @@ from support.harness import (
     launches,
     lower_for_cuda,
     normal,
+    on_gpu,
     value_and_pullback,
     wide,
+    without_cudnn,
 )
 from support.rows import resize as oracle
 
@@ -25,11 +27,6 @@ from jax_cudnn_ops.ops.resize.axis import Axis, Filter
 
 METHODS = "nearest", "nearest_floor", "linear", "cubic"
 PYTORCHS = dict(antialias=False, cubic_coef=-0.75)
-on_both = pytest.mark.parametrize("implementation", [REFERENCE, "native"], indirect=True)
-
-
-def on_gpu(*case):
-    return pytest.param(*case, marks=pytest.mark.gpu)
 
 
 def step(f, x, dy):
@@ -53,7 +50,7 @@ def dense(along, tile):
     return matrix.reshape(-1, along.inputs)[: along.outputs]
 
 
-@on_both
+@without_cudnn
 def test_two_pixels_to_four(implementation):
     f = partial(jco.resize, [[0], [1]], [4])
     found = jax.jit(lambda: [f().ravel(), f(align_corners=True).ravel()])()
@@ -163,7 +160,7 @@ def test_64_bit_indices(native, monkeypatch):
 @pytest.mark.parametrize(
     ("method", "old", "new"), [("cubic", 6, 18), ("linear", 18, 6), ("nearest", 6, 15)]
 )
-@on_both
+@without_cudnn
 def test_a_nan_reaches_only_what_weighs_it(method, old, new, implementation):
     """A ratio of three puts centres on one another, where the neighbours' weights are zero."""
     is_weighed = abs(oracle.matrix(old, new, method)) > 1e-9
@@ -264,7 +261,7 @@ def test_complex_numbers():
         np.testing.assert_allclose(a, b, atol=1e-5)
 
 
-@on_both
+@without_cudnn
 def test_batch_axes_and_sizes_that_leave_nothing_to_do(implementation):
     x = normal((2, 3, 4, 5, 2))
     expected = oracle.resize(x.reshape(6, 4, 5, 2), (4, 7)).reshape(2, 3, 4, 7, 2)

@@ -9,22 +9,21 @@ import pytest
 from support import oracles
 from support.emulated_layers import ROUTINES
 from support.harness import (
-    REFERENCE,
     assert_close,
     check_against_the_reference,
     launches,
     lower_for_cuda,
     normal,
     on_both_backends,
+    on_gpu,
     value_and_pullback,
     with_native,
+    without_cudnn,
 )
 
 import jax_cudnn_ops as jco
 
 SQUARE = np.array([[1, 2], [3, 4]], "f")[None, :, :, None]
-on_gpu = partial(pytest.param, marks=pytest.mark.gpu)
-without_cudnn = pytest.mark.parametrize("implementation", [REFERENCE, "native"], indirect=True)
 
 
 def points(*pairs):

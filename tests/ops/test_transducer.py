@@ -10,18 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import alignments
 from support.harness import (
-    REFERENCE,
     TOLERANCES,
     assert_close,
     launches,
     lower_for_cuda,
     normal,
     wide,
+    without_cudnn,
 )
 
 import jax_cudnn_ops as jco
 
-both = pytest.mark.parametrize("implementation", [REFERENCE, "native"], indirect=True)
 SMALL = (6, 5, 4, 6)  # The tests share its kernels.
 
 
@@ -56,7 +55,7 @@ def test_a_known_value():
     assert_close(loss, [np.log(27 / 2)])
 
 
-@both
+@without_cudnn
 @pytest.mark.usefixtures("implementation")
 @given(st.integers(0, 2**16))
 def test_gaps_lie_anywhere_and_hold_anything(seed):
@@ -69,7 +68,7 @@ def test_gaps_lie_anywhere_and_hold_anything(seed):
     assert_close(losses_and_gradient(*problem)[0], expected)
 
 
-@both
+@without_cudnn
 def test_wrong_rows_spoil_only_themselves(implementation):
     logits, labels = normal(SMALL), np.array([[1, 2, 2]] * 6)
     gaps, ends = np.zeros(SMALL[:2], bool), np.zeros(labels.shape, bool)
@@ -82,7 +81,7 @@ def test_wrong_rows_spoil_only_themselves(implementation):
     assert not gradient[1:].any()
 
 
-@both
+@without_cudnn
 def test_logits_that_are_not_finite(implementation):
     logits, labels = normal(SMALL), np.array([[1, 2, 2]] * 6)
     gaps, ends = np.zeros(SMALL[:2], bool), np.zeros(labels.shape, bool)

@@ -175,6 +175,8 @@ def test_auto_takes_the_kernels(row):
     found = targets(training_step(row.call, *row.inputs("float32")))
     assert set(found) == {"native_kernel_v1"}
     assert len(found) >= row.calls[1]
+    with jco.options(implementation="native"):
+        assert found == targets(training_step(row.call, *row.inputs("float32")))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import textwrap
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +24,12 @@ ROOT = pathlib.Path(__file__).parents[2]
 # Relative to each element, plus as much of the typical element. TF32 would miss float32's.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 REFERENCE = pytest.param("xla", marks=pytest.mark.cpu)
+on_gpu = partial(pytest.param, marks=pytest.mark.gpu)
 skip_auto = pytest.mark.parametrize("implementation", [REFERENCE, "cudnn"], indirect=True)
 with_native = pytest.mark.parametrize(
     "implementation", [REFERENCE, "cudnn", "native"], indirect=True
 )
+without_cudnn = pytest.mark.parametrize("implementation", [REFERENCE, "native"], indirect=True)
 wide_dtypes = pytest.mark.parametrize("dtype", ["float32", "float64"], indirect=True)
 on_both_backends = pytest.mark.parametrize("implementation", ["cudnn", "native"], indirect=True)
 

@@ -162,18 +162,6 @@ T __shfl_sync(unsigned, T x, int lane) {
   return all[lane & 31];
 }
 
-template <typename T>
-T __shfl_up_sync(unsigned mask, T x, int distance) {
-  const int lane = threadIdx.x % 32;
-  return __shfl_sync(mask, x, lane < distance ? lane : lane - distance);
-}
-
-template <typename T>
-T __shfl_down_sync(unsigned mask, T x, int distance) {
-  const int lane = threadIdx.x % 32;
-  return __shfl_sync(mask, x, lane + distance > 31 ? lane : lane + distance);
-}
-
 inline bool __any_sync(unsigned, bool predicate) {
   bool all[32];
   simulator::Gather(predicate, all);
