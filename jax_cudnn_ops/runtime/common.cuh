@@ -18,6 +18,12 @@ constexpr unsigned kAllLanes = 0xffffffff;
 constexpr long long CeilDiv(long long a, long long b) { return (a + b - 1) / b; }
 constexpr long long Least(long long a, long long b) { return a < b ? a : b; }
 
+// Whether `0 <= i < size`.
+template <typename Index>
+bool IsBelow(Index i, long long size) {
+  return sizeof(Index) == 4 ? unsigned(i) < unsigned(size) : 0 <= i && i < size;
+}
+
 // Removes the last digit, in this base, from a number that is not negative.
 template <long long base, typename Index>
 Index TakeDigit(Index& number) {
@@ -33,6 +39,13 @@ To BitCast(const From& from) {
   To to;
   memcpy(&to, &from, sizeof(To));
   return to;
+}
+
+inline float Infinity() { return __int_as_float(0x7f800000); }
+
+template <typename T>
+bool IsFinite(T x) {
+  return fabs(x) < Infinity();
 }
 
 float Widen(float x) { return x; }

@@ -13,9 +13,6 @@
 constexpr int kWidth = 8;
 using Part = Vector<T, kWidth>;
 
-float Infinity() { return __int_as_float(0x7f800000); }
-bool IsFinite(float x) { return fabs(x) < Infinity(); }
-
 // This thread's query, and the keys from `first` to before `end` that it reaches.
 struct Row {
   Row(Tensor<const int> query_lengths, Tensor<const int> key_lengths) {

@@ -93,8 +93,6 @@ struct Span {
     tap = A::FirstTap(target) + chunk * Index(A::kChunk * A::kTapSpacing);
   }
 
-  static bool IsBelow(Index place, long long size) { return 0 <= place && place < Index(size); }
-
   bool HasTarget(int j) const {
     return kLastTarget + j * A::kTargetSpacing < A::kTargets ||
            target + j * Index(A::kTargetSpacing) < Index(A::kTargets);

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     ctc_best_classes(Tensor<const T> logits, Tensor<const bool> is_frame, Tensor<int> classes) {
   const long long item = Team();
   const int end = item < kItems && is_frame[item] ? kClasses : 0;
-  Candidate best = {-__int_as_float(0x7f800000), 0};
+  Candidate best = {-Infinity(), 0};
   ForEachPart<Reuse::kNever>(logits + item * kClasses, 0, end, [&](int first, const auto& values) {
     for (int i = 0; i < kLoads; ++i) {
       for (int j = 0; j < kWidth; ++j) best.Consider(values[i][j], first + i * kStride + j);

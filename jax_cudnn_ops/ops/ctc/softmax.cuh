@@ -24,7 +24,7 @@ void ForEachPart(const T* logits, int begin, int end, F f) {
     Wide values[kLoads][kWidth];
     for (int i = 0; i < kLoads; ++i) {
       for (int j = 0; j < kWidth; ++j) {
-        values[i][j] = first + i * kStride < end ? Widen(parts[i][j]) : -__int_as_float(0x7f800000);
+        values[i][j] = first + i * kStride < end ? Widen(parts[i][j]) : -Infinity();
       }
     }
     f(first, values);

@@ -1,11 +1,6 @@
 // Where the windows lie along one axis.
 #include "runtime/common.cuh"
 
-template <typename Index>
-bool IsBelow(Index i, long long size) {
-  return sizeof(Index) == 4 ? unsigned(i) < unsigned(size) : 0 <= i && i < size;
-}
-
 // One of the windows that may hold a pixel, and the pixel's place in it. Either may be out of
 // range.
 template <typename Index>

@@ -2,8 +2,6 @@
 // training, a max pool saves which tap held the first maximum.
 #include "ops/pooling/pool.cuh"
 
-Wide Lowest() { return -__int_as_float(0x7f800000); }
-
 // One axis of the pixels under a tile of outputs. Only dense sliding windows are tiled.
 template <typename A, int tile>
 struct Span {
@@ -41,7 +39,7 @@ struct Sums {
 // Maxima and their taps. The tap of a NaN or of minus infinity is arbitrary.
 template <typename Number, bool is_paired = kIsPaired>
 struct Maxima {
-  static Wide Padding() { return Lowest(); }
+  static Wide Padding() { return -Infinity(); }
 
   Maxima() = default;
   Maxima(Vector<T, kWidth> pixel, int tap) {
@@ -57,7 +55,7 @@ struct Maxima {
 
   bool AreTapsRight() const {
     bool are_right = true;
-    for (int i = 0; i < kWidth; ++i) are_right &= values[i] > Lowest();
+    for (int i = 0; i < kWidth; ++i) are_right &= values[i] > -Infinity();
     return are_right;
   }
 
@@ -75,7 +73,7 @@ struct Maxima {
 
 template <typename Number>
 struct Maxima<Number, true> {
-  static Wide Padding() { return Lowest(); }
+  static Wide Padding() { return -Infinity(); }
 
   Maxima() = default;
   Maxima(Vector<Number, kWidth> pixel, int tap) {
@@ -92,7 +90,7 @@ struct Maxima<Number, true> {
   }
 
   bool AreTapsRight() const {
-    const unsigned lowest = NarrowPair(Number(), Lowest(), Lowest());
+    const unsigned lowest = NarrowPair(Number(), -Infinity(), -Infinity());
     unsigned are_right = ~0u;
     for (int i = 0; i < kPairs; ++i) are_right &= GreaterPair(Number(), values[i], lowest);
     return are_right == ~0u;
@@ -208,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       if (!y.HasOutput(i) || !x.HasOutput(j)) continue;
       const long long at = Outputs::Offset({0, i, j}) + channel;
       const Wide maximum = Widen(results[at]);
-      if (maximum > Lowest()) continue;
+      if (maximum > -Infinity()) continue;
       const T* image = inputs + Inputs::At(own.item, {}, own.channel + channel);
       taps[at] = FindTap(image, {z.output, y.output + i, x.output + j}, maximum);
     }

@@ -38,7 +38,6 @@ template <typename T> T Max(T a, T b) { return a > b || a != a ? a : b; }
 template <typename T> T Min(T a, T b) { return a < b || a != a ? a : b; }
 template <typename T> T Not(T x) { return kIsBool<T> ? !x : ~x; }
 template <typename T> T Sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
-template <typename T> bool IsFinite(T x) { return fabs(x) < BitCast<float>(0x7f800000); }
 template <typename T> T Conjugate(T x) { return x; }
 template <typename T> Complex<T> Conjugate(Complex<T> x) { return {x.real, -x.imag}; }
 // clang-format on
