@@ -126,11 +126,44 @@ def test_only_short_rows_with_no_gradient_take_their_moments_in_steps():
     assert found == [True, False, False]
 
 
-@pytest.mark.cpu
-def test_only_unaligned_rows_keep_the_sums_of_their_gradient_apart():
-    step = partial(value_and_pullback, partial(jco.layer_norm, implementation="xla"))
-    rows = normal((2, 500)), normal((2, 500), "bfloat16"), normal((2, 1001))
-    assert ["barrier" in lower_for_cuda(step, [x], x) for x in rows] == [False, True, True]
+@pytest.mark.parametrize(
+    ("size", "dtype", "is_plain"),
+    [
+        (64, "bfloat16", True),
+        (8192, "bfloat16", True),
+        (8193, "bfloat16", False),
+        (1024, "float16", True),
+        (1025, "float16", False),
+        (64, "float32", False),
+    ],
+)
+@pytest.mark.every_case
+def test_a_gradient_takes_plain_sums_of_rows_only_with_digits_to_spare(size, dtype, is_plain):
+    """Constant, barely varying, and led by an outlier."""
+    noise, limits = normal((3, size)), jnp.finfo(dtype)
+    x = np.stack([np.full(size, limits.max), 1000 + 4 * noise[1], noise[2]]).astype(dtype)
+    x[2, 0] = 3e4
+
+    def f(x):
+        return jax.jvp(lambda x: moments.centre(x, (1,))[1], (x,), (x,))[0]
+
+    assert ("reducer(" not in lower_for_cuda(f, x)) == is_plain
+    shift, offset, variance = (wide(a)[:, 0] for a in jax.jit(f)(x))
+    tolerance = max(float(limits.eps) / 2, 2e-5)
+    np.testing.assert_allclose(variance, wide(x).var(1), tolerance)
+    assert (abs(shift + offset - wide(x).mean(1)) <= tolerance * wide(x).std(1)).all()
+
+
+@pytest.mark.parametrize(("batch", "has_strips"), [(2, True), (1024, False)])
+def test_a_few_images_are_summed_in_strips_both_ways(batch, has_strips):
+    f = partial(jco.group_norm, num_groups=2, implementation="xla")
+    x, dy = 100 + normal((batch, 3, 16, 8)), normal((batch, 3, 16, 8), seed=1)
+    program = lower_for_cuda(partial(value_and_pullback, f), [x], dy)
+    assert program.count(f"x16x8xf32>, tensor<f32>) -> tensor<{batch}x3x8xf32>") == 4 * has_strips
+    with jax.enable_x64():
+        layer = linen.GroupNorm(2, use_bias=False, use_scale=False)
+        expected = value_and_pullback(partial(layer.apply, {}), [wide(x)], wide(dy))
+    assert_close(jax.jit(partial(value_and_pullback, f))([x], dy), expected)
 
 
 def test_a_batch_norm_that_falls_back_takes_its_shift_from_a_sample():

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jax_cudnn_ops.core import XLA, Context, accumulator
-from jax_cudnn_ops.ops.common.shapes import with_size
+from jax_cudnn_ops.core import XLA, Context, Shape, accumulator
+from jax_cudnn_ops.ops.common.shapes import kept, with_size
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
 from jax_cudnn_ops.ops.reduction.primitives import total
 
 Axes = tuple[int, ...]
 _SAMPLE = 32
-_VECTOR = 16  # The bytes of the widest load.
 _ROUNDINGS = 64  # More than a long sum of equal numbers is off by.
 _LONGEST_HELD_ROW = 8192  # That a block of threads keeps in its registers.
+_GUARD_BITS = 3  # That a variance keeps beyond the dtype of its data.
+_MANY_COLUMNS = 8192  # XLA gives a block of threads 32, so fewer leave much of a large GPU idle.
+_SHORTEST_STRIP = 16
 
 
 class Moments(NamedTuple):
@@ -74,11 +77,9 @@ def centre(
 ) -> tuple[Array, Moments]:
     """`x - shift`, and the moments over `axes`, which they keep. All are at least float32."""
     if context.backend == "xla" and spread == LOCAL and axes == (x.ndim - 1,):
-        size = x.shape[-1]
-        is_aligned = not isinstance(size, int) or size * x.itemsize % _VECTOR == 0
-        x = x.astype(accumulator(x.dtype))
-        found = _of_rows(x, is_aligned)
-        return x - found.shift, found
+        wide = x.astype(accumulator(x.dtype))
+        found = _of_rows(wide, x.dtype)
+        return wide - found.shift, found
     return _from_sums(x, axes, context, spread)
 
 
@@ -127,7 +128,7 @@ def mean(x: Array, axes: Axes, context: Context = XLA) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _of_rows(x: Array, is_aligned: bool) -> Moments:
+def _of_rows(x: Array, stored: np.dtype) -> Moments:
     """With no gradient to save them for, they need not leave the kernel that uses them."""
     size = x.shape[-1]
     fits = isinstance(size, int) and size <= _LONGEST_HELD_ROW
@@ -141,22 +142,23 @@ def _on_platform(x: Array, on_gpu: Callable[[Array], Moments]) -> Moments:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _saved(x: Array, is_aligned: bool) -> Moments:
+def _saved(x: Array, stored: np.dtype) -> Moments:
     """XLA would give each step a pass of its own if a gradient read its result."""
+    size, spare_bits = x.shape[-1], jnp.finfo(x.dtype).nmant - jnp.finfo(stored).nmant
+    if isinstance(size, int) and 0 < size <= 2 ** (spare_bits - _GUARD_BITS):
+        return from_first(x)
     return _on_platform(x, in_one_pass)
 
 
 @_of_rows.defjvp
 @_saved.defjvp
-def _jvp(is_aligned: bool, primals: Any, tangents: Any) -> tuple[Moments, Moments]:
+def _jvp(stored: np.dtype, primals: Any, tangents: Any) -> tuple[Moments, Moments]:
     """d mean = mean(dx), and d variance = 2 mean((x - mean) dx)."""
     (x,), (dx,) = primals, tangents
-    shift, offset, _ = found = _saved(x, is_aligned)
-    of_mean, of_variance = (mean(a, (x.ndim - 1,)) for a in (dx, 2 * (x - shift - offset) * dx))
-    if not is_aligned:
-        # XLA would take these sums in one kernel with their readers, which is slow on such rows.
-        of_mean, of_variance = lax.optimization_barrier((of_mean, of_variance))
-    return found, Moments(jnp.zeros_like(shift), of_mean, of_variance)
+    shift, offset, _ = found = _saved(x, stored)
+    means = [mean(a, (x.ndim - 1,)) for a in (dx, 2 * (x - shift - offset) * dx)]
+    # XLA would take these sums in one kernel with their readers, which is slow on most rows.
+    return found, Moments(jnp.zeros_like(shift), *lax.optimization_barrier(means))
 
 
 def in_steps(x: Array) -> Moments:
@@ -164,6 +166,13 @@ def in_steps(x: Array) -> Moments:
     shift = x.max(-1, keepdims=True, initial=-jnp.inf)
     offset = mean(x - shift, (x.ndim - 1,))
     return Moments(shift, offset, mean(jnp.square(x - shift - offset), (x.ndim - 1,)))
+
+
+def from_first(x: Array) -> Moments:
+    """Plain sums, the cheapest. An outlier in first place costs the variance `log2(size)` bits."""
+    first = x[..., :1]
+    lead, squares = (mean(a, (x.ndim - 1,)) for a in (first - x, jnp.square(first - x)))
+    return Moments(jnp.zeros_like(first), first - lead, _variance(lead, squares))
 
 
 def in_one_pass(x: Array) -> Moments:
@@ -189,9 +198,25 @@ def _from_sums(
     """A shift near the mean keeps the variance from cancelling."""
     wide, shift = accumulator(x.dtype), _shift(lax.stop_gradient(x), axes, context, spread)
     distance = polynomial([[x], [-shift]], wide, context)
-    offset = spread.mean(mean(distance, axes, context))
-    squares = spread.mean(mean(polynomial([[distance, distance]], wide, context), axes, context))
+
+    def average(a: Array) -> Array:
+        if context.backend == "xla" and (strip := strip_axes(x.shape, axes)):
+            return spread.mean(mean(mean(a, strip), axes[:1]))
+        return spread.mean(mean(a, axes, context))
+
+    offset, squares = average(distance), average(polynomial([[distance, distance]], wide, context))
     return distance, Moments(shift, offset, _variance(offset, squares))
+
+
+def strip_axes(shape: Shape, axes: Axes) -> Axes:
+    """Those of an image's `axes` to sum first, if XLA would run the whole sum on too few threads.
+
+    It would also write out in float32 what such a sum reads.
+    """
+    if 0 in axes or len(shape) - 1 in axes or not all(isinstance(size, int) for size in shape):
+        return ()
+    is_long = math.prod(shape[axis] for axis in axes[1:]) >= _SHORTEST_STRIP
+    return axes[1:] if is_long and math.prod(kept(shape, axes)) < _MANY_COLUMNS else ()
 
 
 def _variance(offset: Array, mean_square: Array) -> Array:

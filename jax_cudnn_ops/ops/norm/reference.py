@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from jax_cudnn_ops.core import XLA, Context, accumulator
 from jax_cudnn_ops.ops.common.activations import Activation
-from jax_cudnn_ops.ops.norm.moments import LOCAL, Spread, centre, mean, under_mask
+from jax_cudnn_ops.ops.common.shapes import kept
+from jax_cudnn_ops.ops.norm.moments import LOCAL, Spread, centre, mean, strip_axes, under_mask
 from jax_cudnn_ops.ops.norm.rescale import rescale
 from jax_cudnn_ops.ops.pointwise.activation import activate
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
@@ -108,8 +109,15 @@ def pack_bits(x: Array) -> Array:
 
 def group_norm(*operands: Array, num_groups: int, **keywords: Any) -> Array:
     """Takes `x (N, pixels, C)`, and a scale and a bias of `(N or 1, C)` in at least float32."""
-    x, scale, bias = operands[0], *(a[:, None] for a in operands[1:])
-    return normalise(x, (1,), scale, [bias], spread=Spread(groups=(2, num_groups)), **keywords)[0]
+    x, scale, bias = operands[0], *(a[:, None, None] for a in operands[1:])
+    batch, pixels, channels = x.shape
+    # As images again, to be summed in strips.
+    width = max(n for n in range(1, 65) if pixels % n == 0) if isinstance(pixels, int) else 1
+    images, spread = (
+        x.reshape(batch, pixels // width, width, channels),
+        Spread(None, (3, num_groups)),
+    )
+    return normalise(images, (1, 2), scale, [bias], spread=spread, **keywords)[0].reshape(x.shape)
 
 
 def sparing_padding(f: Callable[[Array], Array], x: Array, mask: Array | None) -> Array:
@@ -165,7 +173,10 @@ def normalise(
     else:
         distance, shift = x, jnp.zeros((1,) * x.ndim, wide)
         offset, variance = shift, mean(polynomial([[x, x]], wide, context), axes, context)
-    factor = lax.rsqrt(variance + epsilon) * (1 if scale is None else scale)
+    inverse = lax.rsqrt(variance + epsilon)
+    if context.backend == "xla" and (strip := strip_axes(x.shape, axes)):
+        inverse = jnp.broadcast_to(inverse, kept(x.shape, strip))  # For the gradient's sums.
+    factor = inverse * (1 if scale is None else scale)
     if context.backend == "xla" and axes != (x.ndim - 1,):
         # XLA takes only two sums along columns in one pass, so the gradient must need no more.
         whole = [a for a in addends if a.shape == x.shape]
