@@ -299,7 +299,9 @@ def test_gradients_reach_fp8_operands_too(implementation):
     x, kernel = draw((2, 6, 4), FP8), draw((3, 4, 4), FP8)
 
     def plain(x, kernel, scale):
-        return jco.conv(x.astype("f"), kernel.astype("f"), implementation="xla") * scale
+        # Without the barrier XLA makes an FP8 convolution, which fails on a GPU at this size.
+        wide = jax.lax.optimization_barrier([x.astype("f"), kernel.astype("f")])
+        return jco.conv(*wide, implementation="xla") * scale
 
     gradients = (
         jax.jit(jax.grad(lambda *inputs, f=f: f(*inputs).sum(), (0, 1, 2)))(x, kernel, 0.5)

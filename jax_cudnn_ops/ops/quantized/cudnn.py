@@ -141,7 +141,7 @@ def _call(
     terms = jax.tree.unflatten(jax.tree.structure(terms), graph.inputs[2:])
     y = function.on_graph(terms.applied_to(sums))
     if dtype == FLOAT16:
-        y = _clamp(y, float(jnp.finfo(dtype).max))  # A store saturates only in eight bits.
+        y = _clamp(y, dtype)  # A store saturates only in eight bits.
     if y is sums:  # Alone, a convolution gets engines that are not made for the tensor cores.
         y = sums.apply("IDENTITY", **exact if dtype == INT32 else {})
     tune = custom_call.is_worth_timing(options, max(a.size for a in tensors))
@@ -150,8 +150,9 @@ def _call(
     return custom_call.run([step], inputs, result, workspace_bytes=workspace_bytes)
 
 
-def _clamp(x: Value, largest: float) -> Value:
+def _clamp(x: Value, dtype: np.dtype) -> Value:
     """cuDNN's `MIN` and `MAX` drop NaN."""
+    largest = float(jnp.finfo(dtype).max)
     return where(x.apply("CMP_NEQ", x), x, x.apply("MIN", largest).apply("MAX", -largest))
 
 
@@ -160,5 +161,10 @@ def unsupported_quantize(x: Array, dtype: np.dtype) -> str | None:
 
 
 def quantize(context: Context, x: Array, scale: Array, *, dtype: np.dtype) -> Array:
-    formula = elementwise.Formula(lambda x, scale: x.apply("DIV", scale))
-    return elementwise.run(context, formula, [_storable(x), scale.astype(FLOAT32)], dtype)
+    def divide(x: Value, scale: Value) -> Value:
+        quotient = x.apply("DIV", scale)
+        # With no convolution before it, a store makes NaN of what FP8 cannot hold.
+        return _clamp(quotient, dtype) if dtype == FLOAT8 else quotient
+
+    operands = [_storable(x), scale.astype(FLOAT32)]
+    return elementwise.run(context, elementwise.Formula(divide), operands, dtype)

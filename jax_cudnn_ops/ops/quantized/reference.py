@@ -18,6 +18,7 @@ INT8, FLOAT8 = EIGHT_BITS = np.dtype(jnp.int8), np.dtype(jnp.float8_e4m3fn)
 INT32 = np.dtype(jnp.int32)
 MOST_TERMS = (2**31 - 1) // 128**2
 """Of a sum of int8 products that int32 always holds."""
+_EXACT_TERMS = 2**24 // 128**2  # Of one that float32 holds.
 _UNROLLED_TAPS = 32
 
 
@@ -98,19 +99,26 @@ def _integer_sums(x: Array, w: Array, *, conv: Convolution) -> Array:
     if 0 in (*shape, x.size):
         return zeros
 
-    def add_tap(total: Array, tap: tuple[Any, Array]) -> tuple[Array, None]:
-        (places, weights), pixels = tap, x
-        for axis in range(len(window.shape)):
-            pixels = _under_tap(pixels, window, axis, places[axis])
+    def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+        (index, weights), pixels = tap, x
+        for axis, place in enumerate(jnp.unravel_index(index, window.shape)):
+            pixels = _under_tap(pixels, window, axis, place)
         pixels = pixels.reshape(*shape[:-1], conv.groups, len(weights))
-        products = jnp.einsum("...gc,cgo->...go", pixels, weights, preferred_element_type=INT32)
-        return total + products.reshape(shape), None
+        for start in range(0, len(weights), _EXACT_TERMS):
+            part = slice(start, start + _EXACT_TERMS)
+            total += _exact_product(pixels[..., part], weights[part]).reshape(shape)
+        return total, None
 
-    places = list(np.indices(window.shape, np.int32).reshape(len(window.shape), -1))
     taps = w.reshape(math.prod(window.shape), w.shape[-2], conv.groups, -1)
     # XLA fuses depthwise taps, but would keep the results of unrolled products all at once.
     unroll = _UNROLLED_TAPS if w.shape[-2] == 1 else 1
-    return lax.scan(add_tap, zeros, (places, taps), unroll=unroll)[0]
+    return lax.scan(add_tap, zeros, (jnp.arange(len(taps), dtype=INT32), taps), unroll=unroll)[0]
+
+
+def _exact_product(pixels: Array, weights: Array) -> Array:
+    """cuBLAS refuses some shapes in int8. Floats hold eight bits at any precision."""
+    factors = pixels.astype(FLOAT32), weights.astype(FLOAT32)
+    return jnp.einsum("...gc,cgo->...go", *factors, precision="default").astype(INT32)
 
 
 def _under_tap(x: Array, window: Window, axis: int, place: Array) -> Array:
