@@ -316,7 +316,7 @@ def test_flaxs_batch_norm_across_a_mapped_axis(is_inside, native):
         else jco.accelerate(mapped(across("data")))
     )
     assert_close(*(jax.tree.leaves(jax.jit(g)(X, G, B)) for g in (f, mapped(across("data")))), 1e-4)
-    if is_inside or jax.__version_info__ >= (0, 11):  # Before, `vmap` transposed the stack.
+    if is_inside or jax.__version_info__ >= (0, 12):  # Before, `vmap` transposed the stack.
         assert len(launches(lower_for_cuda(f, X, G, B))) == 2
 
 

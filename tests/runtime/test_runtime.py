@@ -58,6 +58,15 @@ LAYERS = [
     ("max_pool-native", "bfloat16"),
     ("avg_pool-native", "float16"),
     ("grid_sample-native", "float32"),
+    ("grid_sample-volume", "float32"),
+    ("batch_norm-mask-native", "float32"),
+    ("adaptive_max_pool", "bfloat16"),
+    ("conv-depthwise-silu", "bfloat16"),
+    ("conv_transpose-depthwise", "float32"),
+    ("resize", "bfloat16"),
+    ("ctc_loss-blank_2-native", "float32"),
+    ("ctc_align", "float32"),
+    ("transducer_loss", "float32"),
 ]
 CAPTURE_EVERYTHING = {"xla_gpu_graph_min_graph_size": 1}
 
@@ -211,7 +220,7 @@ def test_compiles_for_four_gpus_without_gathering(tmp_path):
         def loss(bias, x):
             y = jco.conv(x, jax.numpy.tile(bias, (3, 8, 1)), bias, activation="relu")
             y = jco.layer_norm(jco.batch_norm(y, bias)[0], bias)
-            y = jco.band_bias(y, bias, activation="relu")
+            y = jco.band_bias(y, bias, activation="relu", implementation="cudnn")
             y, _ = jco.gru(y, jco.RNNWeights(None, jax.numpy.tile(bias, (24, 1))))
             y = jco.group_norm(jco.avg_pool(jco.max_pool(y, (1,)), (1,)), 2, bias)
             ones = jax.numpy.ones_like(x[:, 0, :2], int)
@@ -223,7 +232,8 @@ def test_compiles_for_four_gpus_without_gathering(tmp_path):
             bias = jax.ShapeDtypeStruct((8,), "float32", sharding=NamedSharding(mesh, P()))
             x = jax.ShapeDtypeStruct((8, 4, 8), "float32", sharding=NamedSharding(mesh, P("data")))
             text = jax.jit(jax.value_and_grad(loss)).lower(bias, x).compile().as_text()
-            print("jax_cudnn_ops_cudnn" in text, "all-reduce" in text, "all-gather" in text)
+            calls = all(f"jax_cudnn_ops_{backend}" in text for backend in ("cudnn", "native"))
+            print(calls, "all-reduce" in text, "all-gather" in text)
     """
     flags = f"--xla_gpu_shard_autotuning=false {os.environ['XLA_FLAGS']}"
     assert run_python(code, tmp_path, XLA_FLAGS=flags).splitlines() == ["True True False"] * 2
