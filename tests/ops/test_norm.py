@@ -139,10 +139,10 @@ def test_only_short_rows_with_no_gradient_take_their_moments_in_steps():
 )
 @pytest.mark.every_case
 def test_a_gradient_takes_plain_sums_of_rows_only_with_digits_to_spare(size, dtype, is_plain):
-    """Constant, barely varying, and led by an outlier."""
-    noise, limits = normal((3, size)), jnp.finfo(dtype)
-    x = np.stack([np.full(size, limits.max), 1000 + 4 * noise[1], noise[2]]).astype(dtype)
-    x[2, 0] = 3e4
+    """Constant, constant but for one rounding, and led by an outlier."""
+    limits = jnp.finfo(dtype)
+    x = np.stack([np.full(size, limits.max), np.full(size, 1024), normal(size)]).astype(dtype)
+    x[1, 5], x[2, 0] = 1024 * (1 + float(limits.eps)), min(float(limits.max), 1e18)
 
     def f(x):
         return jax.jvp(lambda x: moments.centre(x, (1,))[1], (x,), (x,))[0]
@@ -151,7 +151,16 @@ def test_a_gradient_takes_plain_sums_of_rows_only_with_digits_to_spare(size, dty
     shift, offset, variance = (wide(a)[:, 0] for a in jax.jit(f)(x))
     tolerance = max(float(limits.eps) / 2, 2e-5)
     np.testing.assert_allclose(variance, wide(x).var(1), tolerance)
-    assert (abs(shift + offset - wide(x).mean(1)) <= tolerance * wide(x).std(1)).all()
+    assert (abs(shift + offset - wide(x).mean(1)) <= 1e-4 * wide(x).std(1)).all()
+
+
+@with_native
+@pytest.mark.parametrize("kind", ["batch", "instance", "group"])
+def test_an_empty_image_gives_its_parameters_no_gradient(kind, implementation):
+    def loss(*parameters):
+        return CENTRED[kind][0](jnp.zeros((4, 0, 8)), *parameters).sum()
+
+    np.testing.assert_array_equal(jax.grad(loss, (0, 1))(*normal((2, 8))), np.zeros((2, 8)))
 
 
 @pytest.mark.parametrize(("batch", "has_strips"), [(2, True), (1024, False)])

@@ -154,8 +154,13 @@ class NormCall:
         if self.mask is not None:
             scale, bias = self._scale_and_bias()
             operands = scale, bias, self.residual, self.mask
-            return reference.normalise_under_mask(self.x, axes, *operands, **keywords)
-        return reference.normalise(self.x, axes, self.scale, self.addends, **keywords)
+            y, mean, variance = reference.normalise_under_mask(self.x, axes, *operands, **keywords)
+        else:
+            y, mean, variance = reference.normalise(
+                self.x, axes, self.scale, self.addends, **keywords
+            )
+        # The moments of nothing are NaN, which must not reach the gradient of `scale`.
+        return self.x if self.x.size == 0 else y, mean, variance
 
     def rescale(self, x: Array, mean: Array, factor: Array, context: Context) -> Array:
         factor = factor if self.scale is None else factor * self.scale

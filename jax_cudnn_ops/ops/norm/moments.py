@@ -171,8 +171,10 @@ def in_steps(x: Array) -> Moments:
 def from_first(x: Array) -> Moments:
     """Plain sums, the cheapest. An outlier in first place costs the variance `log2(size)` bits."""
     first = x[..., :1]
-    lead, squares = (mean(a, (x.ndim - 1,)) for a in (first - x, jnp.square(first - x)))
-    return Moments(jnp.zeros_like(first), first - lead, _variance(lead, squares))
+    lead = first - x
+    shares = lead / x.shape[-1]  # Or that outlier's square would overflow `size` times as soon.
+    offset, squares = (a.sum(-1, keepdims=True) for a in (shares, shares * lead))
+    return Moments(first, -offset, _variance(offset, squares))
 
 
 def in_one_pass(x: Array) -> Moments:
@@ -200,7 +202,7 @@ def _from_sums(
     distance = polynomial([[x], [-shift]], wide, context)
 
     def average(a: Array) -> Array:
-        if context.backend == "xla" and (strip := strip_axes(x.shape, axes)):
+        if strip := strip_axes(x.shape, axes, context):
             return spread.mean(mean(mean(a, strip), axes[:1]))
         return spread.mean(mean(a, axes, context))
 
@@ -208,12 +210,10 @@ def _from_sums(
     return distance, Moments(shift, offset, _variance(offset, squares))
 
 
-def strip_axes(shape: Shape, axes: Axes) -> Axes:
-    """Those of an image's `axes` to sum first, if XLA would run the whole sum on too few threads.
-
-    It would also write out in float32 what such a sum reads.
-    """
-    if 0 in axes or len(shape) - 1 in axes or not all(isinstance(size, int) for size in shape):
+def strip_axes(shape: Shape, axes: Axes, context: Context) -> Axes:
+    """Those of an image's `axes` to sum first, if XLA would give the whole sum too few threads."""
+    is_static = all(isinstance(size, int) for size in shape)
+    if context.backend != "xla" or not is_static or {0, len(shape) - 1} & set(axes):
         return ()
     is_long = math.prod(shape[axis] for axis in axes[1:]) >= _SHORTEST_STRIP
     return axes[1:] if is_long and math.prod(kept(shape, axes)) < _MANY_COLUMNS else ()

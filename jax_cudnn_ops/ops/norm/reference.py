@@ -18,6 +18,7 @@ from jax_cudnn_ops.ops.pointwise.activation import activate
 from jax_cudnn_ops.ops.pointwise.polynomial import polynomial
 
 PIXELS = (0, 1, 2)  # The axes of images that a batch norm reduces.
+_WIDEST_STRIP = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,13 +112,11 @@ def group_norm(*operands: Array, num_groups: int, **keywords: Any) -> Array:
     """Takes `x (N, pixels, C)`, and a scale and a bias of `(N or 1, C)` in at least float32."""
     x, scale, bias = operands[0], *(a[:, None, None] for a in operands[1:])
     batch, pixels, channels = x.shape
-    # As images again, to be summed in strips.
-    width = max(n for n in range(1, 65) if pixels % n == 0) if isinstance(pixels, int) else 1
-    images, spread = (
-        x.reshape(batch, pixels // width, width, channels),
-        Spread(None, (3, num_groups)),
-    )
-    return normalise(images, (1, 2), scale, [bias], spread=spread, **keywords)[0].reshape(x.shape)
+    widths = range(1, _WIDEST_STRIP + 1) if isinstance(pixels, int) else [1]
+    width = max(n for n in widths if pixels % n == 0)
+    images = x.reshape(batch, pixels // width, width, channels)  # To be summed in strips.
+    keywords["spread"] = Spread(groups=(3, num_groups))
+    return normalise(images, (1, 2), scale, [bias], **keywords)[0].reshape(x.shape)
 
 
 def sparing_padding(f: Callable[[Array], Array], x: Array, mask: Array | None) -> Array:
@@ -174,8 +173,8 @@ def normalise(
         distance, shift = x, jnp.zeros((1,) * x.ndim, wide)
         offset, variance = shift, mean(polynomial([[x, x]], wide, context), axes, context)
     inverse = lax.rsqrt(variance + epsilon)
-    if context.backend == "xla" and (strip := strip_axes(x.shape, axes)):
-        inverse = jnp.broadcast_to(inverse, kept(x.shape, strip))  # For the gradient's sums.
+    if strip := strip_axes(x.shape, axes, context):
+        inverse = jnp.broadcast_to(inverse, kept(x.shape, strip))  # Its transpose sums in strips.
     factor = inverse * (1 if scale is None else scale)
     if context.backend == "xla" and axes != (x.ndim - 1,):
         # XLA takes only two sums along columns in one pass, so the gradient must need no more.

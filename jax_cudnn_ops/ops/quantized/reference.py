@@ -116,7 +116,7 @@ def _integer_sums(x: Array, w: Array, *, conv: Convolution) -> Array:
 
 
 def _exact_product(pixels: Array, weights: Array) -> Array:
-    """cuBLAS refuses some shapes in int8. Floats hold eight bits at any precision."""
+    """cuBLAS refuses some shapes in int8. TF32 holds them, and a user's float16 sums do not."""
     factors = pixels.astype(FLOAT32), weights.astype(FLOAT32)
     return jnp.einsum("...gc,cgo->...go", *factors, precision="default").astype(INT32)
 
