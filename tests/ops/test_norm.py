@@ -141,7 +141,7 @@ def test_only_short_rows_with_no_gradient_take_their_moments_in_steps():
 def test_a_gradient_takes_plain_sums_of_rows_only_with_digits_to_spare(size, dtype, is_plain):
     """Constant, constant but for one rounding, and led by an outlier."""
     limits = jnp.finfo(dtype)
-    x = np.stack([np.full(size, limits.max), np.full(size, 1024), normal(size)]).astype(dtype)
+    x = np.array([[float(limits.max)] * size, [1024.0] * size, normal(size)]).astype(dtype)
     x[1, 5], x[2, 0] = 1024 * (1 + float(limits.eps)), min(float(limits.max), 1e18)
 
     def f(x):
