@@ -34,8 +34,8 @@ def needs(axes: Sequence[Axis], channels: int) -> Need:
     """For one pass. The kernel saves less time than it takes to store the larger array again."""
     if axes[0].filter.is_nearest:
         return Need.EAGER_CALL
-    if axes[0].filter.method == "cubic" and channels <= _FEW_CHANNELS:
-        return Need.NOTHING  # Only here it saves more.
+    if channels <= (_FEW_CHANNELS if axes[0].filter.method == "cubic" else 1):
+        return Need.NOTHING  # Only here it saves more, as XLA's gathers read scattered pixels.
     inputs, outputs = math.prod(a.inputs for a in axes), math.prod(a.outputs for a in axes)
     return Need.STORED_OPERAND if inputs >= 3 * outputs else Need.EAGER_CALL
 
