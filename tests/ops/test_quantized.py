@@ -227,6 +227,18 @@ def test_results_round_to_even_and_saturate(narrow, dtype, implementation):
         assert_equal(wide(found), rounded(wide(x) * scale, dtype))
 
 
+@pytest.mark.gpu
+@eight_bits
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_timed_plan_saturates_too(narrow, window, cudnn):
+    """At this size cuDNN's engines compete, and each has a store of its own."""
+    x, kernel = np.ones((16, 28, 28, 128), narrow), np.ones((window, window, 128, 64), narrow)
+    scale = np.tile(np.array([2**-7, 8, -8, np.inf], "f"), 16)
+    found = jco.quantized_conv(x, kernel, scale, padding="VALID", dtype=narrow)
+    expected = rounded(128 * window**2 * scale, narrow)
+    assert_equal(wide(found), np.broadcast_to(expected, found.shape))
+
+
 @skip_auto
 def test_bare_sums_saturate_in_int8(implementation):
     x, kernel = draw((2, 6, 4)) // 8, draw((3, 4, 4)) // 8

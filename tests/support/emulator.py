@@ -75,6 +75,7 @@ def _run(program, *operands):
             )
         tensors = [_widen(buffers[buffer][at]) for buffer, at in places]
         name, parameters = plan["routine"], plan["parameters"]
+        is_convolved = "convolution" in str(parameters)
         if name in emulated_sequences.ROUTINES:
             written = emulated_sequences.ROUTINES[name](notes, *tensors, **parameters)
         elif name == "graph" or name in emulated_layers.ROUTINES:
@@ -86,7 +87,8 @@ def _run(program, *operands):
             buffer, at = places[index]
             assert buffer >= len(operands), "an operand is read-only"
             assert value.shape == at.shape
-            buffers[buffer] = buffers[buffer].at[at].set(_store(value, buffers[buffer].dtype))
+            stored = _store(value, buffers[buffer].dtype, is_convolved)
+            buffers[buffer] = buffers[buffer].at[at].set(stored)
     return buffers[len(operands) : -1]  # The last is the workspace.
 
 
@@ -94,13 +96,14 @@ def _widen(x):
     return x.astype("float32") if x.dtype in ("bfloat16", "float16", "float8_e4m3fn") else x
 
 
-def _store(x, dtype):
-    """cuDNN rounds and saturates a float that it stores in eight bits."""
+def _store(x, dtype, is_convolved):
+    """cuDNN rounds what it stores in eight bits. FP8 saturates only after a convolution."""
     if dtype == "int8" and x.dtype == "float32":
         return jnp.clip(jnp.round(jnp.nan_to_num(x)), -128, 127).astype(dtype)
     if dtype == "float8_e4m3fn":
+        largest = 448 if is_convolved else np.inf
         return jax.pure_callback(
-            lambda x: np.clip(np.asarray(x), -448, 448).astype(dtype),
+            lambda x: np.clip(np.asarray(x), -largest, largest).astype(dtype),
             jax.ShapeDtypeStruct(x.shape, dtype),
             x,
             vmap_method="expand_dims",
