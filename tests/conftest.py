@@ -155,6 +155,12 @@ def attach(monkeypatch):
 
 
 @pytest.fixture
+def without_tf32():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def torch():
     return pytest.importorskip("torch")
 

@@ -26,9 +26,9 @@ def torch_ctc(logits, labels):
     return torch.nn.functional.ctc_loss(log_probs, labels, *counts, reduction="sum")
 
 
-def draw_inputs(shape: tuple[int, ...], length: int, dtype: str = "float32") -> tuple:
+def draw_inputs(shape: tuple[int, ...], length: int) -> tuple:
     (batch, frames), labels = shape[:2], draw_labels(shape[0], length, shape[-1])
-    return normal(0, shape, dtype), jnp.zeros((batch, frames)), labels, jnp.zeros(labels.shape)
+    return normal(0, shape), jnp.zeros((batch, frames)), labels, jnp.zeros(labels.shape)
 
 
 def step(loss: Function) -> Function:

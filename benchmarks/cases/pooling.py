@@ -49,8 +49,8 @@ def adaptive(op: str) -> Layer:
 
 def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     for op in ("max_pool", "avg_pool"):
-        for variant, size in [("3x3", 3), ("first", 3)]:
-            yield pool(f"{op}/{variant}", size), HALF
+        for variant in ("3x3", "first"):
+            yield pool(f"{op}/{variant}", 3), HALF
         for size in (2, 5):
             yield pool(f"{op}/{size}x{size}", size), BOTH
             yield pool(f"{op}/{size}x{size}-stride1", size, 1), BOTH

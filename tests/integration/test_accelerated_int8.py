@@ -36,7 +36,7 @@ def on_the_cpu(f, *inputs):
         return jax.jit(f)(*inputs)
 
 
-def check(f, inputs, stored, operands, tolerance=None):
+def check(f, inputs, stored, operands):
     """One call with so many operands writes this dtype, and the result is that of `f`."""
     assert [entry.implementation for entry in jco.explain(jco.accelerate(f), *inputs)] == ["cudnn"]
     text = lower_for_cuda(jco.accelerate(f), *inputs)
@@ -45,7 +45,7 @@ def check(f, inputs, stored, operands, tolerance=None):
     assert (written["dtype"], len(read)) == (stored, operands)
     found, expected = jax.jit(jco.accelerate(f))(*inputs), on_the_cpu(f, *inputs)
     assert found.dtype == expected.dtype
-    assert_close(found, expected, tolerance)
+    assert_close(found, expected)
 
 
 GEOMETRIES = {

@@ -11,15 +11,9 @@ from support.patterns import check_taken
 
 import jax_cudnn_ops as jco
 
-pytestmark = pytest.mark.usefixtures("emulated")
+pytestmark = pytest.mark.usefixtures("without_tf32", "emulated")
 X = normal((4, 6, 6, 8))
 OPS = ["batch_norm", "max_pool", "conv", "conv_transpose", "avg_pool"]
-
-
-@pytest.fixture(autouse=True)
-def without_tf32():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 class LinenModel(linen.Module):

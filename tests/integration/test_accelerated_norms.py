@@ -347,11 +347,11 @@ class Block(linen.Module):
         return self.activation(layer(linen.relu(layer(x))) + layer(x))
 
 
-def step_of(model, wrap=jco.accelerate):
+def step_of(model):
     x = jax.ShapeDtypeStruct((64, 32, 32, 64), "bfloat16")
 
     def loss(variables, x):
-        y, state = wrap(model).apply(variables, x, mutable=["batch_stats"])
+        y, state = jco.accelerate(model).apply(variables, x, mutable=["batch_stats"])
         return y.astype("f").sum(), state
 
     return jax.value_and_grad(loss, has_aux=True), jax.eval_shape(model.init, KEY, x), x

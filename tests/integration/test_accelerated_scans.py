@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import rnn
-from support.bodies import BODIES, check, kernels, with_gradients
+from support.bodies import BODIES, check, with_gradients
 from support.cells import CELLS
-from support.harness import assert_close, normal
+from support.harness import assert_close, kernels, normal
 
 import jax_cudnn_ops as jco
 

@@ -11,7 +11,7 @@ from support.harness import assert_close, normal, run_python
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import convert
 
-pytestmark = pytest.mark.usefixtures("cudnn")
+pytestmark = pytest.mark.usefixtures("without_tf32", "cudnn")
 X = normal((2, 6, 3))
 FLAX_CELLS = [
     ("LSTMCell", jco.lstm),
@@ -19,12 +19,6 @@ FLAX_CELLS = [
     ("GRUCell", jco.gru),
     ("SimpleCell", jco.rnn),
 ]
-
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 def randomised(tree):

@@ -17,13 +17,7 @@ X = normal((2, 3, 5, 8))
 IS_LIVE = np.arange(5) < np.array([[5, 3, 1], [2, 5, 4]])[..., None]
 MASK = linen.make_attention_mask(IS_LIVE, IS_LIVE)
 DROPOUT = [{}, dict(dropout_rate=0.5), dict(dropout_rate=0.25, broadcast_dropout=False)]
-pytestmark = pytest.mark.usefixtures("exact")
-
-
-@pytest.fixture
-def exact():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("without_tf32")
 
 
 @pytest.mark.every_case

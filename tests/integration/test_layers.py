@@ -26,16 +26,10 @@ from support.harness import (
 
 import jax_cudnn_ops as jco
 
-pytestmark = pytest.mark.usefixtures("emulated")
+pytestmark = pytest.mark.usefixtures("without_tf32", "emulated")
 IMAGES, SIGNALS = (4, 5, 6, 8), (4, 7, 8)
 MASK = np.arange(4 * 7 * 8).reshape(SIGNALS) % 3 > 0
 BFLOAT16 = dict(dtype=jnp.bfloat16)
-
-
-@pytest.fixture(autouse=True)
-def without_tf32():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 def halved(*args, **kwargs):

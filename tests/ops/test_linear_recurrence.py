@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.bodies import check, kernels
-from support.harness import assert_close, normal
+from support.bodies import check
+from support.harness import assert_close, kernels, normal
 
 import jax_cudnn_ops as jco
 

@@ -14,8 +14,8 @@ from support.harness import (
     TOLERANCES,
     assert_close,
     check_against_the_reference,
+    kernels,
     launches,
-    lower_for_cuda,
     normal,
     on_gpu,
     value_and_pullback,
@@ -180,14 +180,11 @@ def test_auto_judges_a_named_norm_as_a_plain_one(is_stored, monkeypatch):
         x = x if is_stored else 2 * x
         return jco.batch_norm(x, activation="relu", axis_name="data")[0].sum()
 
-    def lowered(f):
-        return [launch["name"] for launch in launches(lower_for_cuda(f, x))]
-
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     spread = partial(jax.shard_map, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     x = normal(SHAPE)
-    assert not lowered(spread(lambda x: loss(x)[None]))
-    assert lowered(spread(jax.grad(loss))) == KERNELS * is_stored
+    assert not kernels(spread(lambda x: loss(x)[None]), x)
+    assert kernels(spread(jax.grad(loss)), x) == KERNELS * is_stored
     (entry,) = jco.explain(spread(jax.grad(loss)), x)
     assert entry.implementation == ("native" if is_stored else "xla")
 

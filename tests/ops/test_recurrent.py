@@ -25,13 +25,8 @@ from support.rows.recurrent import run
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.ops.recurrent import cudnn as recurrent_cudnn
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
 KINDS = ["lstm", "gru", "tanh", "relu"]
-
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 def problem(kind, batch, steps, features=4, hidden=5, dtype="float32", **sizes):

@@ -11,7 +11,7 @@ from support.emulated_layers import ROUTINES
 from support.harness import (
     assert_close,
     check_against_the_reference,
-    launches,
+    kernels,
     lower_for_cuda,
     normal,
     on_both_backends,
@@ -187,14 +187,11 @@ def test_deterministic_keeps_the_images_gradient_off_atomics():
     def step(x):
         return value_and_pullback(jco.grid_sample, [x, points((0, 0))], np.ones((1, 1, 1, 1)))
 
-    def names(f, x):
-        return [launch["name"] for launch in launches(lower_for_cuda(f, x))]
-
     with jco.options(deterministic=True):
-        assert names(lambda x: jco.grid_sample(x, points((0, 0))), SQUARE) == ["sample_forward"]
-        assert names(step, SQUARE) == []  # Both passes take one backend.
+        assert kernels(lambda x: jco.grid_sample(x, points((0, 0))), SQUARE) == ["sample_forward"]
+        assert kernels(step, SQUARE) == []  # Both passes take one backend.
         of_grid = jax.grad(lambda grid: jco.grid_sample(SQUARE, grid).sum())
-        assert names(of_grid, points((0, 0))) == ["sample_forward", "sample_backward"]
+        assert kernels(of_grid, points((0, 0))) == ["sample_forward", "sample_backward"]
         for name in ("cudnn", "native"):
             with (
                 jco.options(implementation=name),

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from jax import lax
 from support import random_bodies
-from support.bodies import BODIES, check, clip_gradient, kernels, with_gradients
-from support.harness import assert_close, launches, lower_for_cuda, normal, on_gpu
+from support.bodies import BODIES, check, clip_gradient, with_gradients
+from support.harness import assert_close, kernels, launches, lower_for_cuda, normal, on_gpu
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.ops.scan import operations

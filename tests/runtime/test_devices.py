@@ -119,9 +119,9 @@ def test_a_failed_call_is_no_refusal(attach):
             lower(f, normal((4, 8)))
 
 
-def kernel(body, workspace=0, cluster=1):
+def kernel(body, workspace=0):
     source = f'extern "C" __global__ void kernel(float* x) {{ {body} }}'
-    parameters = dict(name="test", source=source, blocks=cluster, threads=32, cluster=cluster)
+    parameters = dict(name="test", source=source, blocks=1, threads=32, cluster=1)
     buffers = [(np.dtype("float32"), 32), (np.dtype("uint8"), workspace)]
     return program.encode([Step("kernel", [View.packed(0, [32])], parameters)], buffers, 1)
 

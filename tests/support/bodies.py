@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 import jax_cudnn_ops as jco
-from support.harness import assert_close, launches, lower_for_cuda, normal
+from support.harness import assert_close, kernels, normal
 
 BODIES = {}
 STEPS, BATCH = 7, 3
@@ -182,10 +182,6 @@ def with_gradients(f, *inputs):
 
     gradients, results = jax.grad(loss, range(len(inputs)), has_aux=True)(*inputs)
     return [*results, *gradients]
-
-
-def kernels(f, *inputs):
-    return [launch["name"] for launch in launches(lower_for_cuda(f, *inputs))]
 
 
 def check(ours, plain, inputs, tolerance=4e-5, count=2, precision="highest"):

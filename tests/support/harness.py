@@ -146,7 +146,7 @@ def replaced(f, *inputs):
     return [entry.op for entry in entries if entry.implementation != "xla"]
 
 
-def check_accelerated(f, inputs, ops, tolerance=None):
+def check_accelerated(f, inputs, ops):
     """`accelerate(f)` has the results and gradients of `f`, with `ops` on custom calls."""
     assert replaced(f, *inputs) == ops
     assert len(targets(lower_for_cuda(jco.accelerate(f), *inputs))) == len(ops)
@@ -155,7 +155,7 @@ def check_accelerated(f, inputs, ops, tolerance=None):
         jax.jit(functools.partial(value_and_pullback, g))(inputs, dy)
         for g in (jco.accelerate(f), f)
     )
-    assert_close(*found, tolerance)
+    assert_close(*found)
 
 
 def steps(text):
@@ -183,6 +183,11 @@ def targets(text):
 
 def lower_for_cuda(f, *args):
     return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def kernels(f, *inputs):
+    """The names of our own kernels that `f` launches on a GPU."""
+    return [launch["name"] for launch in launches(lower_for_cuda(f, *inputs))]
 
 
 def run_python(code, directory, **environment):

@@ -13,11 +13,10 @@ BANDS = (8,)
 Linear = partial(Row, linear=True)
 
 
-def first(f, images=1):
-    """The same function on arrays with their channels first."""
+def first(f):
+    """The same function with the channels first in its first operand and its result."""
 
-    def moved(*arrays):
-        last = [np.moveaxis(x, 1, -1) for x in arrays[:images]]
-        return np.moveaxis(f(*last, *arrays[images:]), -1, 1)
+    def moved(x, *rest):
+        return np.moveaxis(f(np.moveaxis(x, 1, -1), *rest), -1, 1)
 
     return moved
