@@ -320,6 +320,21 @@ def test_flaxs_batch_norm_across_a_mapped_axis(is_inside, native):
         assert len(launches(lower_for_cuda(f, X, G, B))) == 2
 
 
+def test_a_second_derivative_across_a_mapped_axis(native):
+    """JAX traces the inner rule's own derivative when the name is no longer bound."""
+
+    def penalty_gradient(f):
+        def loss(x):
+            y, state = f(x, G, B)
+            return (y**3).sum() + sum((a**3).sum() for a in jax.tree.leaves(state))
+
+        step = jax.jit(jax.vmap(jax.grad(loss), axis_name="data"))
+        return jax.grad(lambda x: (step(x) ** 2).sum())(X)
+
+    f = across("data", momentum=0.1)
+    assert_close(penalty_gradient(jco.accelerate(f)), penalty_gradient(f), 1e-4)
+
+
 def test_moments_from_the_wrong_rows_of_a_stack(cudnn):
     def f(x):
         moments = jnp.stack([x.mean(ALL), (x * x).mean(ALL), 2 * x.mean(ALL)])

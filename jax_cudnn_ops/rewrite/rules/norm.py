@@ -246,16 +246,24 @@ def _normalise(
     ]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def _with_tangents(x: Array, mean: Array, variance: Array, axes: Any, names: Any) -> Any:
-    """The op's statistics carry no gradient, and the program's do."""
-    return mean, variance
+    """The op's statistics carry no gradient, and the program's do.
+
+    JAX may trace a derivative's rule when `names` are no longer bound, so none has a collective.
+    """
+    x, others = x.astype(mean.dtype), tuple(axis for axis in range(x.ndim) if axis not in axes)
+    mean += lax.pmean(_change_of_mean(x, others), names)
+    squares = jnp.square(x - jnp.expand_dims(mean, others))
+    return mean, variance + lax.pmean(_change_of_mean(squares, others), names)
 
 
-@_with_tangents.defjvp
-def _(axes: Any, names: Any, primals: Any, tangents: Any) -> Any:
-    mean, variance = _with_tangents(*primals, axes, names)
-    x, dx = (a.astype(mean.dtype) for a in (primals[0], tangents[0]))
-    others = [axis for axis in range(x.ndim) if axis not in axes]
-    parts = dx, 2 * (x - jnp.expand_dims(mean, others)) * dx
-    return (mean, variance), tuple(lax.pmean(part.mean(others), names) for part in parts)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _change_of_mean(x: Array, axes: tuple[int, ...]) -> Array:
+    """Zeros with the tangent of `x.mean(axes)`. Unlike constants, they are mapped as `x` is."""
+    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    return jnp.where(False, first.sum(axes), 0)
+
+
+@_change_of_mean.defjvp
+def _(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    return _change_of_mean(*primals, axes), tangents[0].mean(axes)
