@@ -94,10 +94,13 @@ def _replace(graph: Graph, match: Match, anchor: JaxprEqn) -> None:
     try:
         _check(graph, match, region)
         graph.replace(region, _call(graph, match, region, anchor))
-    except UnsupportedError as refusal:
-        if match.fallback is None:
+    except (Mismatch, UnsupportedError) as refusal:
+        if match.fallback is not None:
+            _replace(graph, match.fallback, anchor)
+        elif isinstance(refusal, UnsupportedError):
             raise NearMiss(match.op, refusal.limit, *match.operands[:2]) from None
-        _replace(graph, match.fallback, anchor)
+        else:
+            raise
 
 
 def note_left_alone(miss: NearMiss, eqn: JaxprEqn) -> None:

@@ -67,6 +67,19 @@ def test_integer_sums_are_exact(name):
     check(GEOMETRIES[name], (X, W), "int32", 2)
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda r: r.reshape(2, 6, 4, 4).transpose(0, 2, 1, 3),
+        lambda r: r.transpose(0, 2, 1, 3).reshape(2, 4, 6, 4),
+    ],
+    ids=["reshaped", "transposed"],
+)
+def test_a_residual_that_cannot_be_fused_leaves_the_sums_to_us(view):
+    x, residual = X.swapaxes(1, 2)[:, :4], RESIDUAL.swapaxes(1, 2)[:, :4]
+    check(lambda x, w, r: scaled(x, w) + view(r), (x, W, residual), "int32", 2)
+
+
 def to_int8(y, low=-128, high=127):
     return jnp.clip(jnp.round(y), low, high).astype("int8")
 

@@ -75,6 +75,12 @@ def test_a_scale_that_is_no_power_of_two_keeps_the_ties():
     assert_equal(found, np.broadcast_to(np.rint(ties), found.shape).astype("int8"))
 
 
+def test_tiny_operands_keep_their_quotient_and_their_sign():
+    x = np.arange(-128, 127, dtype="f") + 0.48
+    assert_equal(jco.quantize(x * np.float32(1e-37), 1e-37), np.rint(x).astype("int8"))
+    assert np.signbit(wide(jco.quantize(-0.0, 1, FP8)))
+
+
 def test_a_quotient_near_a_tie_rounds_as_in_numpy():
     scales = np.random.default_rng(0).uniform(1e-3, 3, (100, 1)).astype("f")
     x = (np.arange(-128, 127, dtype="f") + 0.5) * scales

@@ -56,7 +56,8 @@ def _divide(x: Array, y: Array) -> Array:
     head = lax.reduce_precision(lax.stop_gradient(rough), info.nexp, 8)
     high = lax.reduce_precision(lax.stop_gradient(y), info.nexp, info.nmant - 9)
     refined = head + (x - head * high - head * (y - high)) / y
-    return jnp.where(jnp.isfinite(refined), refined, rough)
+    is_normal = jnp.abs(x) > float(info.tiny / info.eps**2)  # Or the remainder is flushed to zero.
+    return jnp.where(jnp.isfinite(refined) & is_normal, refined, rough)
 
 
 def saturate(x: Array, dtype: np.dtype) -> Array:

@@ -18,7 +18,7 @@ from jax_cudnn_ops.ops.quantized.api import choose_for
 from jax_cudnn_ops.ops.quantized.cudnn import unsupported
 from jax_cudnn_ops.ops.quantized.reference import INT8, INT32, MOST_TERMS, Terms
 from jax_cudnn_ops.rewrite import layouts
-from jax_cudnn_ops.rewrite.graph import CAST, Graph, dtype_of, require, shape_of
+from jax_cudnn_ops.rewrite.graph import CAST, Graph, Mismatch, dtype_of, require, shape_of
 from jax_cudnn_ops.rewrite.layouts import Factors, Layout, Origin
 from jax_cudnn_ops.rewrite.matches import Match, NearMiss
 from jax_cudnn_ops.rewrite.rules.convolution import Call, unpadded
@@ -33,7 +33,10 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match:
     if dtype_of(y) not in (INT32, FLOAT32):
         return bare
     call, space = bare.params["call"], bare.params["result"]
-    end, terms = _float_steps(graph, Epilogue(y, space), space[call.orders[2][-1]])
+    try:
+        end, terms = _float_steps(graph, Epilogue(y, space), space[call.orders[2][-1]])
+    except Mismatch:
+        return bare
     last, bounds = _to_int8(graph, end.result) or (end.result, _RANGE)
     params = dict(
         bare.params,
