@@ -117,8 +117,9 @@ def _integer_sums(x: Array, w: Array, *, conv: Convolution) -> Array:
 
 
 def _exact_product(pixels: Array, weights: Array) -> Array:
-    """cuBLAS refuses some shapes in int8. TF32 holds them, and a user's float16 sums do not."""
+    """In float32, since cuBLAS refuses some shapes in int8."""
     factors = pixels.astype(FLOAT32), weights.astype(FLOAT32)
+    # The default is exact on eight bits, and the user's own setting might add in float16.
     return jnp.einsum("...gc,cgo->...go", *factors, precision="default").astype(INT32)
 
 

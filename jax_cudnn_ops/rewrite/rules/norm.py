@@ -231,8 +231,8 @@ def _normalise(
         names = tuple(sorted((name for name, _ in inverse.square.names), key=str))
         keywords |= dict(axis=kind.axis, activation=activation, axis_name=names or None)
         residual = whole(-1) if has_residual else None
-        y, *statistics = api.batch_norm(x, gain, shift, residual=residual, **keywords)
-        found = y, *_with_tangents(x, *statistics, kind.axis, names)
+        y, mean, variance = api.batch_norm(x, gain, shift, residual=residual, **keywords)
+        found = y, *_with_tangents(x, mean, variance, kind.axis, names)
     elif kind.groups:
         groups = [kind.groups] if kind.op == "group_norm" else []
         keywords |= dict(axis=kind.axis, activation=activation)
