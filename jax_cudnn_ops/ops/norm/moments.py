@@ -236,7 +236,7 @@ def _shift(x: Array, axes: Axes, context: Context, spread: Spread) -> Array:
             shares = sample / math.prod(sample.shape[axis] for axis in axes)
             digits = jnp.finfo(x.dtype).nmant
             return lax.reduce_precision(shares.sum(axes, keepdims=True), 8, digits)
-    origin = spread.max(_first(sample, axes))
+    origin = spread.max(first_along(sample, axes))
     return origin + spread.mean(mean(sample - origin, axes, context))
 
 
@@ -256,8 +256,8 @@ def _running_mean(x: Array, axis: int, others: Axes) -> Array:
     return jnp.expand_dims(level, axes)
 
 
-def _first(x: Array, axes: Axes) -> Array:
-    """Along `axes`, which it keeps. Zero if they are empty."""
+def first_along(x: Array, axes: Axes) -> Array:
+    """It keeps `axes`. Zero if they are empty."""
     part = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
     return part.sum(axes, keepdims=True)
 

@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cudnn_ops.core import FLOATS, accumulator
 from jax_cudnn_ops.ops.norm import api
+from jax_cudnn_ops.ops.norm.moments import first_along
 from jax_cudnn_ops.rewrite import layouts, matches
 from jax_cudnn_ops.rewrite.graph import Graph, Mismatch, dtype_of, require, required
 from jax_cudnn_ops.rewrite.layouts import Factors, Layout, Origin
@@ -260,8 +261,7 @@ def _with_tangents(x: Array, mean: Array, variance: Array, axes: Any, names: Any
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _change_of_mean(x: Array, axes: tuple[int, ...]) -> Array:
     """Zeros with the tangent of `x.mean(axes)`. Unlike constants, they are mapped as `x` is."""
-    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
-    return jnp.where(False, first.sum(axes), 0)
+    return jnp.where(False, first_along(x, axes).squeeze(axes), 0)
 
 
 @_change_of_mean.defjvp
