@@ -332,6 +332,8 @@ def test_a_second_derivative_across_a_mapped_axis(native):
         return jax.grad(lambda x: (step(x) ** 2).sum())(X)
 
     f = across("data", momentum=0.1)
+    mapped = jax.vmap(jco.accelerate(f), (0, None, None), axis_name="data")
+    assert launches(lower_for_cuda(mapped, X, G, B))
     assert_close(penalty_gradient(jco.accelerate(f)), penalty_gradient(f), 1e-4)
 
 
