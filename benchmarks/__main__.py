@@ -1,7 +1,6 @@
 """Times the ops beside their peers and the memory floor. Prints tables and writes JSON."""
 
 import argparse
-import fnmatch
 import json
 import os
 import pathlib
@@ -13,7 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 
 import jax
 
-from benchmarks.cases import FAMILIES
+from benchmarks.cases import select
 from benchmarks.measure import compilations, copy_bytes_per_second, measure, rehearse, torch
 from benchmarks.results import gain
 
@@ -56,17 +55,12 @@ def main() -> int:
     )
     parser.add_argument("--json", type=pathlib.Path, default="benchmark-results.json")
     args = parser.parse_args()
-    if not args.scale > 0 or args.threads < 1:
-        parser.error("--scale and --threads must be positive")
-
-    def matches(name: str, pattern: str) -> bool:
-        return fnmatch.fnmatch(name, pattern) or name.startswith(f"{pattern}/")
-
-    cases = [case for family in FAMILIES for case in family.all_cases(args.scale)]
-    for pattern in args.patterns:
-        if not any(matches(case.name, pattern) for case in cases):
-            parser.error(f"no case matches {pattern!r}; see --list")
-    cases = [c for c in cases if any(matches(c.name, p) for p in args.patterns or ["*"])]
+    if args.threads < 1:
+        parser.error("--threads must be positive")
+    try:
+        cases = select(args.patterns or ["*"], args.scale)
+    except ValueError as error:
+        parser.error(str(error))
     if args.list:
         print(*(case.name for case in cases), sep="\n")
         return 0

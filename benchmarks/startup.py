@@ -1,7 +1,6 @@
-"""Seconds to ResNet-50's first training step, in new processes, with a cold and a warm cache."""
+"""Seconds to the first step of each contender, in new processes, with a cold and a warm cache."""
 
 import argparse
-import functools
 import json
 import os
 import subprocess
@@ -12,52 +11,55 @@ from typing import Any
 
 import jax
 
-from benchmarks.cases import resnet
-from benchmarks.measure import describe, race
-
-NETWORKS = {"flax": resnet.FlaxResNet, "ours": resnet.ResNet}
+from benchmarks import cases
+from benchmarks.measure import Case, Function
 
 
-def first_step(network: str, batch: int) -> dict[str, float]:
-    """The clock starts when the weights and the images are on the device."""
-    inputs, seconds = jax.block_until_ready(resnet.draw(batch)), {}
+def first_step(case: Case, contender: str) -> dict[str, float]:
+    """The clock starts when the inputs are on the device."""
+    seconds = {}
 
-    def timed(stage: str, f: Any) -> Any:
+    def timed(stage: str, f: Function) -> Any:
         start = time.perf_counter()
         result = f()
         seconds[stage] = time.perf_counter() - start
         return result
 
-    step = jax.jit(resnet.training_step(NETWORKS[network]))
-    lowered = timed("lower", timed("trace", lambda: step.trace(*inputs)).lower)
-    executable = timed("compile", lowered.compile)
-    timed("run", lambda: jax.block_until_ready(executable(*inputs)))
-    call = functools.partial(executable, *inputs)
-    return seconds | {
-        "total": sum(seconds.values()),
-        "step_ms": race({"step": (call, jax.block_until_ready)}, 0.3)["step"] / 1e3,
-        "peak_mb": describe(executable)["peak_bytes"] / 1e6,
-    }
+    with case.x64():
+        inputs = jax.block_until_ready(case.draw())
+        step = jax.jit({"auto": case.ours, **case.peers}[contender])
+        lowered = timed("lower", timed("trace", lambda: step.trace(*inputs)).lower)
+        executable = timed("compile", lowered.compile)
+        timed("run", lambda: jax.block_until_ready(executable(*inputs)))
+    return seconds | {"total": sum(seconds.values())}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
-    parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--only", choices=NETWORKS, help="time this network, in this process")
+    parser.add_argument("patterns", nargs="*", default=["resnet-50/train"], help="of cases")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every batch size")
+    parser.add_argument("--only", help="time this contender, in this process")
     args = parser.parse_args()
-    if args.only:
-        print(json.dumps(first_step(args.only, args.batch)))
-        return
-    for network in NETWORKS:
-        with tempfile.TemporaryDirectory() as folder:
-            # CUDA keeps a cache of its own, which NVRTC uses too.
-            caches = dict(
-                JAX_COMPILATION_CACHE_DIR=f"{folder}/jax", CUDA_CACHE_PATH=f"{folder}/cuda"
-            )
-            command = [sys.executable, "-m", __spec__.name, f"--only={network}", *sys.argv[1:]]
-            for cache in ("cold", "warm"):
-                figures = json.loads(subprocess.check_output(command, env=os.environ | caches))
-                print(network, cache, *(f"{k}={v:.2f}" for k, v in figures.items()), flush=True)
+    try:
+        chosen = cases.select(args.patterns, args.scale)
+    except ValueError as error:
+        parser.error(str(error))
+    for case in chosen:
+        if args.only:
+            print(json.dumps(first_step(case, args.only)))
+            continue
+        for contender in (next(iter(case.peers)), "auto"):
+            options = [case.name, f"--only={contender}", f"--scale={args.scale}"]
+            command = [sys.executable, "-m", __spec__.name, *options]
+            with tempfile.TemporaryDirectory() as folder:
+                # CUDA keeps a cache of its own, which NVRTC uses too.
+                caches = dict(
+                    JAX_COMPILATION_CACHE_DIR=f"{folder}/jax", CUDA_CACHE_PATH=f"{folder}/cuda"
+                )
+                for cache in ("cold", "warm"):
+                    figures = json.loads(subprocess.check_output(command, env=os.environ | caches))
+                    stages = (f"{stage}={seconds:.2f}" for stage, seconds in figures.items())
+                    print(case.name, contender, cache, *stages, flush=True)
 
 
 if __name__ == "__main__":

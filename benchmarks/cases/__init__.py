@@ -1,5 +1,8 @@
 """The cases by family. Each module has `all_cases(scale)`, where `scale` multiplies each batch."""
 
+import fnmatch
+from collections.abc import Sequence
+
 from benchmarks.cases import (
     attention,
     band,
@@ -24,6 +27,7 @@ from benchmarks.cases import (
     softmax,
     sweep,
 )
+from benchmarks.measure import Case
 
 FAMILIES = (
     band,
@@ -49,3 +53,18 @@ FAMILIES = (
     default,
     sweep,
 )
+
+
+def select(patterns: Sequence[str], scale: float) -> list[Case]:
+    """The cases whose names match a glob, or start with it and a slash."""
+
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatch.fnmatch(name, pattern) or name.startswith(f"{pattern}/")
+
+    if not scale > 0:
+        raise ValueError("--scale must be positive")
+    cases = [case for family in FAMILIES for case in family.all_cases(scale)]
+    for pattern in patterns:
+        if not any(matches(case.name, pattern) for case in cases):
+            raise ValueError(f"no case matches {pattern!r}; see python -m benchmarks --list")
+    return [case for case in cases if any(matches(case.name, p) for p in patterns)]

@@ -72,3 +72,11 @@ def test_benchmarks_write_a_table_and_json(tmp_path):
         assert case["name"] in printed
         assert case["contenders"]["auto"]["peak_bytes"] >= case["input_bytes"]
         assert all(min(c["time_us"], c["first_call_s"]) > 0 for c in case["contenders"].values())
+
+
+@pytest.mark.long
+def test_the_first_step_is_timed_by_stage(tmp_path):
+    arguments = ["bias/last/float32", "--scale=0.02", "--only=auto"]
+    seconds = json.loads(run_script("benchmarks.startup", arguments, tmp_path))
+    assert list(seconds) == ["trace", "lower", "compile", "run", "total"]
+    assert seconds["total"] > seconds["compile"] > 0
