@@ -30,6 +30,7 @@ nanobind_add_module(_xla_ffi STABLE_ABI NB_SUPPRESS_WARNINGS
   xla_ffi/plan/plan_cache.cc
   xla_ffi/plan/program.cc
   xla_ffi/plan/replay.cc
+  xla_ffi/plan/sample.cc
   xla_ffi/plan/trial.cc
   xla_ffi/plan/tuning.cc
   xla_ffi/plan/view.cc

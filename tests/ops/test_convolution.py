@@ -280,6 +280,22 @@ def test_timed_plans(op, x, kernel, options, dtype, cudnn):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("x", "kernel", "strides"),
+    [((32, 224, 224, 3), (16, 16, 3, 768), 16), ((16, 72, 16, 64), (9, 1, 64, 128), (9, 1))],
+)
+def test_strides_of_over_8(x, kernel, strides, deterministic, cudnn):
+    """Hopper's own engines are the fastest on these, and wrong."""
+    x, kernel = normal(x, "bfloat16"), (normal(kernel, seed=1) / 32).astype("bfloat16")
+    f, tolerance = partial(jco.conv, strides=strides), 2 * TOLERANCES["bfloat16"]
+    with jco.options(deterministic=deterministic):
+        check_against_the_reference(partial(f, x), [kernel], tolerance)
+        fused = f(x, kernel, activation="gelu")
+    assert_close(fused, f(x, kernel, activation="gelu", implementation="xla"), tolerance)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("activation", ["clipped_relu", "elu", "gelu", "softplus", "complement"])
 def test_fused_activations(activation, cudnn):
     x, kernel, bias = (normal(s, "float16") / 2 for s in [(2, 5, 5, 8), (1, 1, 8, 8), (8,)])

@@ -145,6 +145,7 @@ GEOMETRIES = [
     on_gpu((1, 28, 28, 256), (3, 3, 256, 256), dict(padding=1)),
     on_gpu((4, 28, 28, 512), (1, 1, 512, 120), dict(padding=0, strides=2)),
     on_gpu((4, 64, 64, 3), (7, 7, 3, 64), dict(padding=3, strides=2)),
+    on_gpu((4, 64, 64, 32), (3, 3, 32, 64), dict(padding=1, strides=8)),
     on_gpu((4, 28, 28, 128), (3, 3, 4, 128), dict(padding=1, groups=32)),
     on_gpu((2, 12, 16, 16, 32), (3, 3, 3, 32, 48), dict(padding=1)),
     on_gpu((4, 2000, 32), (32, 32, 16), dict(padding=[(62, 0)], dilation=2)),
@@ -187,6 +188,15 @@ def test_a_sum_that_float32_cannot_hold(value, channels, implementation):
 def test_a_long_window_takes_the_reference(emulated):
     x, kernel = np.full((1, 1042, 1), 127, "int8"), np.full((1041, 1, 1), 127, "int8")
     assert jco.quantized_conv(x, kernel, padding="VALID").ravel().tolist() == [1041 * 127**2] * 2
+
+
+@eight_bits
+def test_a_stride_of_over_8_takes_the_reference(narrow):
+    x, kernel = draw((2, 32, 32, 3), narrow), draw((16, 16, 3, 16), narrow, 1)
+    f = partial(jco.quantized_conv, strides=16, padding=0)
+    check_sums(f(x, kernel), sums(x, kernel, strides=16, padding=0))
+    with pytest.raises(jco.UnsupportedError, match="strides of over 8"):
+        f(x, kernel, implementation="cudnn")
 
 
 @skip_auto

@@ -1,4 +1,5 @@
 // cuDNN's graph API: the choice among a graph's candidate plans, and their launch.
+#include <algorithm>
 #include <atomic>
 #include <optional>
 
@@ -106,7 +107,11 @@ class Candidates {
     }
     avoided_ = Integers(parameters.value("avoid", Json::array()), 0, 9999);
     for (const Json& node : List(parameters.at("nodes"))) {
-      is_convolution_ |= node.at("op") == "convolution";
+      if (node.at("op") != "convolution") continue;
+      is_convolution_ = true;
+      for (const int64_t stride : Integers(node.at("strides"), 1, kMaxElements)) {
+        must_come_compiled_ |= IsTooStridedToCompile(stride, ComputeCapability());
+      }
     }
     Expect(graph_->validate());
     Expect(graph_->build_operation_graph(request.handle));
@@ -138,15 +143,20 @@ class Candidates {
       if (built.size() >= kWorthCompiling && NeedsCompiling(index)) continue;
       if (Build(index).is_good()) built.push_back(index);
     }
-    return tuning.Race(built, [&](int64_t index, const Launch& launch) {
+    const auto enqueue = [&](int64_t index, const Launch& launch) {
       return At(index).Execute(launch).is_good();
-    });
+    };
+    // Timing can reach an engine that few programs run. Most run the first that comes compiled.
+    const auto witness = std::find_if_not(built.begin(), built.end(),
+                                          [&](int64_t index) { return NeedsCompiling(index); });
+    return tuning.Race(built, enqueue, witness == built.end() ? built.at(0) : *witness);
   }
 
  private:
   // Not by `deselect_engines`, which would take "eng5" to mean "eng58" too.
   bool IsBlocked(int64_t index) const {
     if (!is_convolution_) return false;
+    if (must_come_compiled_ && NeedsCompiling(index)) return true;
     int64_t engine;
     std::unordered_map<fe::KnobType_t, int64_t> knobs;
     Expect(graph_->get_engine_and_knobs_at_index(index, engine, knobs));
@@ -168,7 +178,7 @@ class Candidates {
 
   const std::shared_ptr<fe::graph::Graph> graph_ = std::make_shared<fe::graph::Graph>();
   std::vector<int64_t> avoided_;
-  bool is_convolution_ = false;
+  bool is_convolution_ = false, must_come_compiled_ = false;
 };
 
 std::unique_ptr<GraphPlan> LoadOrBuild(const PlanRequest& request) {

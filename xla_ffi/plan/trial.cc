@@ -1,6 +1,8 @@
 #include "plan/trial.h"
 
+#include <algorithm>
 #include <cstring>
+#include <random>
 
 namespace jax_cudnn_ops {
 namespace {
@@ -39,8 +41,19 @@ void Trial::Memory::Fill(uint32_t bits) const {
   JCO_DRIVER(cuMemsetD32Async, address_, bits, words_, stream_);
 }
 
+void Trial::Memory::Repeat(const std::vector<uint32_t>& pattern) const {
+  size_t done = std::min(pattern.size(), words_);
+  JCO_DRIVER(cuMemcpyHtoDAsync, address_, pattern.data(), 4 * done, stream_);
+  for (; done < words_; done *= 2) {
+    const size_t words = std::min(done, words_ - done);
+    JCO_DRIVER(cuMemcpyDtoDAsync, address_ + 4 * done, address_, 4 * words, stream_);
+  }
+  JCO_DRIVER(cuStreamSynchronize, stream_);
+}
+
 Trial::Trial(const PlanRequest& request)
     : turn_(request.device.trial_mutex),
+      result_(request.tensors.back()),
       workspace_(request.workspace_bytes, request.device.trial_stream.get()),
       launch_{request.handle,
               request.device.trial_stream.get(),
@@ -56,6 +69,21 @@ Trial::Trial(const PlanRequest& request)
 
 void Trial::Fill(uint32_t bits) const {
   for (const Memory& tensor : tensors_) tensor.Fill(bits);
+}
+
+void Trial::FillWithNoise() const {
+  std::mt19937 random;
+  std::vector<uint32_t> pattern(32749);  // A prime, which divides no stride.
+  for (const Memory& tensor : tensors_) {
+    for (uint32_t& word : pattern) word = 0x3c3c3c3c | (random() & 0x83838383);
+    tensor.Repeat(pattern);
+  }
+}
+
+Sample Trial::TakeResult() const {
+  Sample sample(result_, tensors_.back().data(), launch_.stream);
+  tensors_.back().Fill(0);
+  return sample;
 }
 
 float Trial::Milliseconds(int calls, const std::function<void()>& enqueue) const {

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "plan/plan.h"
+#include "plan/sample.h"
 
 namespace jax_cudnn_ops {
 
@@ -16,6 +17,10 @@ class Trial {
   const Launch& launch() const { return launch_; }
   // Writes `bits` to every four bytes of every tensor.
   void Fill(uint32_t bits) const;
+  // Fills every tensor with numbers that are modest in every float type, and of either sign.
+  void FillWithNoise() const;
+  // Of the last tensor, which it then clears, so that the next plan gets no credit for it.
+  Sample TakeResult() const;
   // The mean time on the GPU of so many calls of `enqueue`.
   float Milliseconds(int calls, const std::function<void()>& enqueue) const;
 
@@ -30,6 +35,7 @@ class Trial {
 
     void* data() const { return reinterpret_cast<void*>(address_); }
     void Fill(uint32_t bits) const;
+    void Repeat(const std::vector<uint32_t>& pattern) const;
 
    private:
     CUdeviceptr address_;
@@ -38,6 +44,7 @@ class Trial {
   };
 
   const std::lock_guard<std::mutex> turn_;
+  const View& result_;
   Memory workspace_;
   std::list<Memory> tensors_;
   Launch launch_;

@@ -15,6 +15,7 @@ namespace {
 constexpr float kLeastPatience = 50, kPatience = 200;
 constexpr float kContending = 1.25;  // Times the best, to go on to the rounds.
 constexpr int kRounds = 3, kCallsPerRound = 3;
+constexpr double kTolerance = 0.05;  // Well above what rounding does, even to eight bits.
 
 std::mutex mutex;
 // By the hash of the key, since a kernel's holds its source.
@@ -35,7 +36,8 @@ Json DescribeGpu() {
 
 // Other threads can hold up a launch but never hasten it, so a candidate's best time counts.
 std::optional<int64_t> Fastest(const Trial& trial, const std::vector<int64_t>& candidates,
-                               const Tuning::Enqueue& enqueue) {
+                               const Tuning::Enqueue& enqueue,
+                               const std::optional<Sample>& expected) {
   const auto time = [&](int64_t candidate, int calls) {
     return trial.Milliseconds(calls, [&] {
       if (!enqueue(candidate, trial.launch())) throw std::runtime_error("a plan ran only once");
@@ -46,6 +48,7 @@ std::optional<int64_t> Fastest(const Trial& trial, const std::vector<int64_t>& c
   for (const int64_t candidate : candidates) {
     if (spent > kLeastPatience + kPatience * best) break;
     if (!enqueue(candidate, trial.launch())) continue;  // The first launch loads the kernel.
+    if (expected && !(trial.TakeResult().Error(*expected) <= kTolerance)) continue;
     float least = time(candidate, 1);
     if (least < 4 * best) least = std::min(least, time(candidate, 1));
     spent += 2 * least;
@@ -89,16 +92,18 @@ std::optional<int64_t> Tuning::Remembered() const {
   return parsed.ec == std::errc() ? std::optional(candidate) : std::nullopt;
 }
 
-std::optional<int64_t> Tuning::Race(const std::vector<int64_t>& candidates,
-                                    const Enqueue& enqueue) const {
+std::optional<int64_t> Tuning::Race(const std::vector<int64_t>& candidates, const Enqueue& enqueue,
+                                    std::optional<int64_t> witness) const {
   std::optional<Trial> trial;
   try {
     trial.emplace(request_);
   } catch (const Unsupported&) {
     return std::nullopt;
   }
-  trial->Fill(0x3c3c3c3c);  // A modest number in every float type.
-  const std::optional<int64_t> fastest = Fastest(*trial, candidates, enqueue);
+  witness ? trial->FillWithNoise() : trial->Fill(0x3c3c3c3c);
+  std::optional<Sample> expected;
+  if (witness && enqueue(*witness, trial->launch())) expected = trial->TakeResult();
+  const std::optional<int64_t> fastest = Fastest(*trial, candidates, enqueue, expected);
   trial.reset();
   if (fastest) {
     disk_cache::Write(key_, std::to_string(*fastest));

@@ -13,7 +13,7 @@ namespace jax_cudnn_ops {
 // the libraries that build it.
 std::string ProblemKey(const PlanRequest& request, const Json& versions);
 
-// Every candidate is right, so an outcome that is lost or stale costs only time.
+// An outcome that is lost costs only time.
 class Tuning {
  public:
   // Enqueues a candidate, and says whether it could.
@@ -22,8 +22,10 @@ class Tuning {
   Tuning(const PlanRequest& request, const std::string& problem);
 
   std::optional<int64_t> Remembered() const;
-  // Finds and remembers the fastest. There is none if the GPU has no room to time them in.
-  std::optional<int64_t> Race(const std::vector<int64_t>& candidates, const Enqueue& enqueue) const;
+  // Finds and remembers the fastest. There is none if the GPU has no room to time them in. With a
+  // `witness`, a candidate must write what that one does to the last tensor.
+  std::optional<int64_t> Race(const std::vector<int64_t>& candidates, const Enqueue& enqueue,
+                              std::optional<int64_t> witness = std::nullopt) const;
 
  private:
   const PlanRequest& request_;
