@@ -76,6 +76,18 @@ def test_any_window_is_flaxs(rank, kind, data):
     assert_close(*found)
 
 
+@pytest.mark.parametrize(
+    ("shape", "window"), [((2, 11, 3), (3,)), ((2, 7, 8, 3), (2, 4)), ((1, 4, 3, 5, 2), (2, 1, 2))]
+)
+def test_the_gradient_of_windows_side_by_side_is_a_broadcast(shape, window):
+    ours = partial(jco.avg_pool, window_shape=window, strides=window, implementation="xla")
+    flax, x = partial(linen.avg_pool, window_shape=window, strides=window), normal(shape)
+    arguments = [x], normal(flax(x).shape, seed=1)
+    step = jax.jit(partial(value_and_pullback, ours))
+    assert_close(step(*arguments), value_and_pullback(flax, *arguments))
+    assert step.lower(*arguments).as_text().count("stablehlo.reduce_window") == 1
+
+
 @pytest.mark.cpu
 def test_integers_and_windows_in_padding():
     x = np.array([[-3], [-7], [5]], np.int8)

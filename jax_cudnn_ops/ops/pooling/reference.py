@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cudnn_ops.core import accumulator, sharding
-from jax_cudnn_ops.ops.common.windows import Pairs, Window
+from jax_cudnn_ops.ops.common.windows import Pairs, Window, is_zero
 from jax_cudnn_ops.ops.pooling.geometry import Bins, Geometry
 
 
@@ -69,9 +70,29 @@ def avg_pool(x: Array, *, window: Geometry, counted: Pairs | None) -> Array:
 
     With None it is not divided.
     """
+    is_tiling = isinstance(window, Window) and window.strides == window.spans == window.shape
+    if is_tiling and is_zero(window.padding) and 0 not in window.output_sizes:
+        return _mean_of_tiles(x, window, counted)
+    return _mean(x, window, counted)
+
+
+def _mean(x: Array, window: Geometry, counted: Pairs | None) -> Array:
     wide = accumulator(x.dtype)
     sums = _reduce(window, x.astype(wide), np.zeros((), wide), lax.add)
     return (sums / count(window, counted, wide)).astype(x.dtype)
+
+
+_mean_of_tiles = jax.custom_jvp(_mean, nondiff_argnums=[1, 2])
+
+
+@_mean_of_tiles.defjvp
+def _by_reshape(window: Any, counted: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Its transpose is a broadcast. That of `reduce_window` tries every tap at every pixel."""
+    (x,), (tangent,) = primals, tangents
+    covered = tuple(map(operator.mul, window.output_sizes, window.shape))
+    tangent = lax.slice(tangent, [0] * x.ndim, (x.shape[0], *covered, x.shape[-1]))
+    bins = Bins(covered, window.output_sizes)
+    return _mean_of_tiles(x, window, counted), _mean(tangent, bins, counted)
 
 
 def max_pool(x: Array, *, window: Geometry) -> Array:

@@ -1,6 +1,7 @@
 """The axes as the pools' kernels see them, and the tiles that a thread may take."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,10 +76,12 @@ def candidates(
     along = 1 if axes[1].overlaps else 2
     axis = axes[along]
 
-    def tiling(length: int) -> dict[str, Any]:
+    def tiling(lengths: Mapping[int, int]) -> dict[str, Any]:
+        """Of up to so many cells along each of these axes."""
         counts, tile = list(cells), list(cell)
-        counts[along] = -(-cells[along] // length)
-        tile[along] *= -(-cells[along] // counts[along])
+        for i, length in lengths.items():
+            counts[i] = -(-cells[i] // length)
+            tile[i] *= -(-cells[i] // counts[i])
         rows = min(tile[1], axes[1].window + axes[1].stride - 1)  # Those that are open at once.
         width = kernels.vector_width(channels, dtype)
         while width > 1 and tile[0] * rows * tile[2] * width * max(dtype.itemsize, 4) > _MOST_SUMS:
@@ -103,7 +106,9 @@ def candidates(
         lengths = [4, 8, _LONGEST_TILE]
     else:
         lengths = [4, 8]
-    found = list(map(tiling, lengths))
+    found = [tiling({along: length}) for length in lengths]
+    if is_max and not is_backward and lengths == [4, 8] and axes[2].overlaps:
+        found.append(tiling({1: 4, 2: 2}))  # Two columns of windows share most of their loads.
     return [each for i, each in enumerate(found) if each not in found[:i]]
 
 
