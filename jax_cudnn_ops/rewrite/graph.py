@@ -224,15 +224,17 @@ def _live(eqns: Sequence[JaxprEqn], results: Iterable[Atom]) -> list[JaxprEqn]:
 
 
 def _ordered(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    """What reads a result that is now made later, such as a norm's mean, moves to the end."""
-    missing, early, late = {y for eqn in eqns for y in eqn.outvars}, [], []
-    for eqn in eqns:
-        if missing.isdisjoint(_variables(eqn.invars)):
-            missing.difference_update(eqn.outvars)
-            early.append(eqn)
+    """What reads a result that is now made later, such as a norm's mean, moves behind that."""
+    waiting: dict[Var, list[JaxprEqn]] = {y: [] for eqn in eqns for y in eqn.outvars}
+    todo, ordered = list(reversed(eqns)), []
+    while todo:
+        eqn = todo.pop()
+        if missing := [x for x in _variables(eqn.invars) if x in waiting]:
+            waiting[missing[0]].append(eqn)
         else:
-            late.append(eqn)
-    return early + _ordered(late) if late else early
+            ordered.append(eqn)
+            todo += reversed([each for y in eqn.outvars for each in waiting.pop(y, ())])
+    return ordered
 
 
 def _inlined(call: JaxprEqn) -> Iterator[JaxprEqn]:

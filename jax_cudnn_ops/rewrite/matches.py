@@ -40,6 +40,7 @@ class Match:
         dtype: that in which it computes, if it spans casts.
         is_worthwhile: whether even the op's reference is faster than what it replaces.
         is_needed: whether XLA may refuse what it replaces, so that no option leaves it alone.
+        keeps_types: whether it runs a part of the program, whose Explicit axes must stay so.
         fallback: a smaller match to try if this one is refused.
     """
 
@@ -51,6 +52,7 @@ class Match:
     dtype: Any = None
     is_worthwhile: bool = False
     is_needed: bool = False
+    keeps_types: bool = False
     fallback: "Match | None" = None
 
 
@@ -149,9 +151,9 @@ def _check(graph: Graph, match: Match, region: Sequence[JaxprEqn]) -> None:
 def _call(graph: Graph, match: Match, region: Sequence[JaxprEqn], anchor: JaxprEqn) -> JaxprEqn:
     """A `jit` equation for the match."""
     inputs, outputs = (tuple(x.aval for x in xs) for xs in (match.operands, match.results))
-    params = tuple(match.params.items())
+    params, wanted = tuple(match.params.items()), None if match.keeps_types else outputs
     with anchor.ctx.manager:
-        f, record = _replacement(match.function, params, inputs, outputs, setting())
+        f, record = _replacement(match.function, params, inputs, wanted, setting())
         decision = record.decision()
         may_gain = Need.GRADIENT in record.needs or (match.is_worthwhile and not record.request)
         if decision.implementation == "xla" and not (may_gain or match.is_needed):
@@ -178,7 +180,7 @@ def _replacement(function: Any, params: Any, inputs: Any, outputs: Any, _: Any) 
         def compute(*operands: Array) -> list[Array]:
             return jax.tree.leaves(function(*operands, **dict(params)))
 
-        return sharding.keep_types(compute, operands, outputs)
+        return sharding.keep_types(compute, operands, outputs) if outputs else compute(*operands)
 
     (record,) = trace_with_records(accelerated, *inputs)
     return accelerated, record

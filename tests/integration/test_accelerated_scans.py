@@ -18,7 +18,7 @@ import jax_cudnn_ops as jco
 pytestmark = pytest.mark.usefixtures("emulated")
 ON_A_CPU = [
     *("linen-lstm-lengths", "nnx-gru", "linen-resets-seeds", "equinox-lstm", "haiku-gru"),
-    *("keras-gru-mask", "fori_loop-filter"),
+    *("keras-gru-mask", "fori_loop-filter", "linen-bidirectional-lengths"),
 ]
 
 
@@ -29,7 +29,7 @@ def test_a_frameworks_scan(name, request):
     if name.startswith("keras"):
         request.getfixturevalue("keras")
     f, inputs = CELLS[name]()
-    check(jco.accelerate(f), f, inputs, count=4 if "bidirectional" in name else 2)
+    check(jco.accelerate(f), f, inputs)
 
 
 @pytest.mark.parametrize(

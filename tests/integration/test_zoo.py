@@ -21,7 +21,7 @@ TAKEN = {
     "registration": dict(conv=6, grid_sample=6, resize=1),
     "resnet-50": dict(conv=1, batch_norm=49, max_pool=1),
     "s5": dict(linear_recurrence=6),
-    "speech-lstm": dict(scan=6, ctc_loss=1),
+    "speech-lstm": dict(scan=3, ctc_loss=1),
     "spiking": dict(scan=2),
     "unet-3d": dict(conv=9, max_pool=2, conv_transpose=3),
     "vit": dict(conv=1, dot_product_attention=12),

@@ -46,6 +46,14 @@ def _is_array(aval: Any) -> bool:
     return isinstance(aval, jax.core.ShapedArray)
 
 
+def has_room_for_two(loop: Loop) -> bool:
+    """Whether it is a cell that a kernel runs twice over in about the time of once."""
+    sizes = [loop.length, *(size for x in loop.body.in_avals for size in getattr(x, "shape", ()))]
+    if any(map(jax.export.is_symbolic_dim, sizes)) or unsupported(loop):
+        return False
+    return native.has_room_for_two(hoist(loop).loop)
+
+
 BACKENDS = [Backend("native", None, unsupported, lambda loop: native.slower(hoist(loop).loop))]
 
 

@@ -73,6 +73,14 @@ def slower(loop: Loop) -> str | None:
     return None
 
 
+def has_room_for_two(loop: Loop) -> bool:
+    if slower(loop) or not (plan := plan_of(loop)).unit:
+        return False
+    one = Cell(plan).shape()
+    two = one._replace(matrices=2 * one.matrices)
+    return division.divide(two).waves == division.divide(one).waves
+
+
 def refusal(context: Context, loop: Loop) -> str | None:
     """As `unsupported`, but a loop may also be there to save memory, which `"auto"` respects."""
     if (reason := unsupported(loop)) or context.is_required or is_empty(loop):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from jax_cudnn_ops.rewrite.matches import Rule
 from jax_cudnn_ops.rewrite.rules import (
     attention,
+    bidirectional,
     convolution,
     ctc,
     lstm,
@@ -25,6 +26,6 @@ RULES: Mapping[str, Sequence[Rule]] = {
     "reduce_window_max": [pooling.match_maximum],
     "reduce_window_sum": [pooling.match_sum],
     "select_and_scatter_add": [pooling.match_maximum_gradient],
-    "scan": [ctc.match],
+    "scan": [ctc.match, bidirectional.match],
     **{root: [norm.match] for root in ("pow", "rsqrt", "sqrt")},
 }
