@@ -25,6 +25,7 @@ Function = Callable[..., Any]
 
 REPEATS = 5
 SECONDS_PER_REPEAT = 0.02
+ROUNDING_MARGIN = 1.5  # Times the baseline's own error, where a case has an exact form.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
@@ -41,6 +42,7 @@ class Case:
     read: float | None = None  # For a floor: the part of the inputs that must be read.
     variants: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # Checked on "xla".
     widens: bool = True  # Whether what checks a 16-bit case runs in float32.
+    exact: Function | None = None  # Checks in place of a baseline that rounding takes far from it.
     compared: Function = jax.tree.leaves  # Picks the results to check.
     implementations: Sequence[str] = ("auto", "cudnn")
     seconds: float = SECONDS_PER_REPEAT
@@ -108,7 +110,9 @@ def compilations(case: Case) -> dict[str, Callable[[], Program]]:
     jobs = {name: (case.ours, name) for name in ours}
     jobs |= {name: (f, "auto") for name, f in {**case.variants, **case.peers}.items()}
     jobs |= {f"expected {name}": (widened(f), "xla") for name, f in case.variants.items()}
-    if case.widens and case.name.endswith("float16"):
+    if case.exact:
+        jobs["expected"] = case.exact, "auto"
+    elif case.widens and case.name.endswith("float16"):
         jobs["expected"] = widened(next(iter(case.peers.values()))), "auto"
     return {name: lower(case, types, name, *job) for name, job in jobs.items()}
 
@@ -127,8 +131,12 @@ def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
         expected = {
             name: p.executable(*inputs) for name, p in programs.items() if "expected" in name
         }
+        baseline, tolerance = programs[next(iter(case.peers))].executable, case.tolerance
         if "expected" not in expected:
-            expected["expected"] = programs[next(iter(case.peers))].executable(*inputs)
+            expected["expected"] = baseline(*inputs)
+        if case.exact:
+            rounding = errors(case, baseline(*inputs), expected["expected"])
+            tolerance = np.maximum(tolerance, ROUNDING_MARGIN * rounding)
         figures, calls, first_with_source = {}, {}, {}
         for name, program in programs.items():
             if name in expected:
@@ -137,9 +145,8 @@ def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
             start = time.perf_counter()
             result = jax.block_until_ready(call())
             first_call_s = program.compile_s + time.perf_counter() - start
-            error = check(
-                case, name, result, expected.get(f"expected {name}", expected["expected"])
-            )
+            right = expected.get(f"expected {name}", expected["expected"])
+            error = check(name, errors(case, result, right), tolerance)
             figures[name] = dict(
                 first_call_s=first_call_s, error=error, **describe(program.executable)
             )
@@ -181,7 +188,7 @@ def prepare_torch(case: Case, inputs: Any, expected: Any) -> tuple[Function, dic
     }
     arrays = [jnp.from_dlpack(tensor.detach().contiguous()) for tensor in result]
     torch.cuda.synchronize()
-    check(case, "torch", arrays, jax.tree.leaves(expected)[: len(arrays)])
+    check("torch", errors(case, arrays, jax.tree.leaves(expected)[: len(arrays)]), case.tolerance)
     return call, figures
 
 
@@ -245,10 +252,13 @@ def relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.where(distance == 0, 0, distance / jnp.linalg.vector_norm(expected))
 
 
-def check(case: Case, contender: str, actual: Any, expected: Any) -> float:
-    """Returns the largest relative error of any array."""
+def errors(case: Case, actual: Any, expected: Any) -> np.ndarray:
     pairs = zip(case.compared(actual), case.compared(expected), strict=True)
-    error = np.max([relative_error(a, e) if a.shape == e.shape else np.inf for a, e in pairs])
-    if not error <= case.tolerance:
-        raise AssertionError(f"{contender} is off by {error:.1e}")
-    return float(error)
+    return np.array([relative_error(a, e) if a.shape == e.shape else np.inf for a, e in pairs])
+
+
+def check(contender: str, found: np.ndarray, tolerance: Any) -> float:
+    """Returns the largest error of any array. Each may have a tolerance of its own."""
+    if (is_off := ~(found <= tolerance)).any():
+        raise AssertionError(f"{contender} is off by {found[is_off].max():.1e}")
+    return float(found.max())

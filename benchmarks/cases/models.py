@@ -8,24 +8,26 @@ import jax
 import jax_cudnn_ops as jco
 from benchmarks.layer import TOLERANCES
 from benchmarks.measure import Case, scaled
+from benchmarks.widening import in_float32
 from benchmarks.zoo import MODELS
 
 
 def without_biases(results) -> list[jax.Array]:
-    """XLA sums a bias's gradient in bfloat16, so two compilations may differ by a tenth."""
+    """Before a norm or a softmax, a bias has no gradient but rounding."""
     leaves = jax.tree.leaves_with_path(results)
     return [x for path, x in leaves if "bias" not in jax.tree_util.keystr(path)]
 
 
 def model_case(name: str, model: ModuleType, scale: float) -> Case:
     setup = jax.jit(model.setup, static_argnums=1)
+    plain = jax.value_and_grad(model.loss, has_aux=True)
     return Case(
         f"accelerate/{name}/{model.DTYPE}",
         lambda: setup(jax.random.key(0), scaled(model.BATCH, scale)),
         jax.value_and_grad(jco.accelerate(model.loss), has_aux=True),
-        {"plain": jax.value_and_grad(model.loss, has_aux=True)},
+        {"plain": plain},
         tolerance=TOLERANCES[model.DTYPE],
-        widens=False,
+        exact=in_float32(plain) if model.DTYPE == "bfloat16" else None,
         compared=without_biases,
         implementations=["auto"],
     )

@@ -5,7 +5,8 @@ import importlib
 
 import jax
 import pytest
-from support.harness import ROOT
+from flax import linen
+from support.harness import ROOT, assert_close, normal
 
 import jax_cudnn_ops as jco
 
@@ -51,3 +52,16 @@ def test_what_is_taken(name, models, attach):
     entries = jco.explain(jax.value_and_grad(jco.accelerate(model.loss), has_aux=True), *inputs)
     assert collections.Counter(e.op for e in entries if e.implementation != "xla") == TAKEN[name]
     assert all("zoo" in entry.source for entry in entries)
+
+
+@pytest.mark.cpu
+def test_what_checks_a_bfloat16_model_is_the_model_in_float32(models):
+    def step(dtype):
+        layers = [linen.Dense(8, dtype=dtype), linen.relu, linen.LayerNorm(dtype=dtype)]
+        return jax.value_and_grad(lambda w, x: (linen.Sequential(layers).apply(w, x) ** 3).sum())
+
+    x, key = normal((5, 4)), jax.random.key(0)
+    weights = linen.Sequential([linen.Dense(8), linen.relu, linen.LayerNorm()]).init(key, x)
+    in_float32 = importlib.import_module("benchmarks.widening").in_float32
+    found, expected = (f(weights, x) for f in (in_float32(step("bfloat16")), step("float32")))
+    assert_close(jax.tree.leaves(found), jax.tree.leaves(expected))
