@@ -16,11 +16,11 @@ pytestmark = pytest.mark.usefixtures("emulated")
 INPUTS = normal((5, 4, 16)), normal((16, 16), seed=1) / 4, normal((16, 16), seed=2) / 4
 
 
-def direction(x, w, reverse=False, activation=jnp.tanh):
+def direction(x, w, reverse=False, activation=jnp.tanh, unroll=1):
     def step(h, x):
         return (activation(h @ w + x),) * 2
 
-    return lax.scan(step, x[0], x, reverse=reverse)[1]
+    return lax.scan(step, x[0], x, reverse=reverse, unroll=unroll)[1]
 
 
 def opposed(x, w, v, activations=(jnp.tanh, jnp.tanh)):
@@ -45,6 +45,19 @@ def with_a_print(x, w, v):
     return y + direction(x, v)
 
 
+def with_a_table(x, w, v):
+    table = jnp.tile(w, (2**15, 1))
+    return opposed(x, w, v, [lambda y: jnp.tanh(y + table[x[0, 0, 0].astype(int)][None])] * 2)
+
+
+def with_one_output_unread(x, w, v):
+    def both(w):
+        return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), (h, jnp.sqrt(h * h))), x[0], x)[1]
+
+    (y, size), (other, _) = both(w), both(v)
+    return y + other + size
+
+
 def stack(x, w, v):
     return opposed(opposed(x, w, v), v, w)
 
@@ -61,6 +74,9 @@ NEAR_MISSES = {
     "another custom_vjp": partial(opposed, activations=(clipped(1.0), clipped(0.5))),
     "a target network": lambda x, w, v: direction(x, w) + lax.stop_gradient(direction(x, v)),
     "an effect between": with_a_print,
+    "a large constant": with_a_table,
+    "an unread output": with_one_output_unread,
+    "another unroll": lambda x, w, v: direction(x, w) + direction(x, v, unroll=2),
 }
 
 

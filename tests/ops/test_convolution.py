@@ -290,7 +290,7 @@ def test_strides_of_over_8(x, kernel, strides, deterministic, cudnn):
     x, kernel = normal(x, "bfloat16"), (normal(kernel, seed=1) / 32).astype("bfloat16")
     f, tolerance = partial(jco.conv, strides=strides), 2 * TOLERANCES["bfloat16"]
     with jco.options(deterministic=deterministic):
-        check_against_the_reference(partial(f, x), [kernel], tolerance)
+        check_against_the_reference(f, [x, kernel], tolerance)
         fused = f(x, kernel, activation="gelu")
     assert_close(fused, f(x, kernel, activation="gelu", implementation="xla"), tolerance)
 

@@ -190,13 +190,16 @@ def test_a_long_window_takes_the_reference(emulated):
     assert jco.quantized_conv(x, kernel, padding="VALID").ravel().tolist() == [1041 * 127**2] * 2
 
 
+@pytest.mark.gpu
 @eight_bits
-def test_a_stride_of_over_8_takes_the_reference(narrow):
-    x, kernel = draw((2, 32, 32, 3), narrow), draw((16, 16, 3, 16), narrow, 1)
-    f = partial(jco.quantized_conv, strides=16, padding=0)
-    check_sums(f(x, kernel), sums(x, kernel, strides=16, padding=0))
-    with pytest.raises(jco.UnsupportedError, match="strides of over 8"):
-        f(x, kernel, implementation="cudnn")
+@pytest.mark.parametrize(
+    ("x", "kernel", "strides"),
+    [((2, 32, 32, 3), (16, 16, 3, 16), 16), ((4, 72, 72, 64), (3, 3, 64, 128), 9)],
+)
+def test_strides_of_over_8(x, kernel, strides, narrow, cudnn):
+    """cuDNN's first choice is wrong on these."""
+    x, kernel, geometry = draw(x, narrow), draw(kernel, narrow, 1), dict(strides=strides, padding=0)
+    check_sums(jco.quantized_conv(x, kernel, **geometry), sums(x, kernel, **geometry))
 
 
 @skip_auto

@@ -12,10 +12,10 @@ inline bool IsFaultyConvolutionEngine(int64_t engine, int capability, size_t ver
   return capability == 86 && version == 92301 && engine == 5;
 }
 
-// Hopper's tensor memory accelerator steps by 8 pixels at most, but engines that cuDNN compiles for
-// it at run time accept any stride. Their numbers vary with the graph, so all such are ruled out.
-inline bool IsTooStridedToCompile(int64_t stride, int capability) {
-  return capability >= 90 && stride > 8;
+// For an engine that is compiled at run time. Hopper's tensor memory accelerator steps by 8 pixels
+// at most, but the engines that use it accept any stride. Number 7 fuses without it.
+inline bool IsFaultyAtStride(int64_t engine, int capability, int64_t stride) {
+  return capability >= 90 && stride > 8 && engine != 7;
 }
 
 }  // namespace jax_cudnn_ops

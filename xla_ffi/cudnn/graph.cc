@@ -110,7 +110,7 @@ class Candidates {
       if (node.at("op") != "convolution") continue;
       is_convolution_ = true;
       for (const int64_t stride : Integers(node.at("strides"), 1, kMaxElements)) {
-        must_come_compiled_ |= IsTooStridedToCompile(stride, ComputeCapability());
+        largest_stride_ = std::max(largest_stride_, stride);
       }
     }
     Expect(graph_->validate());
@@ -156,13 +156,14 @@ class Candidates {
   // Not by `deselect_engines`, which would take "eng5" to mean "eng58" too.
   bool IsBlocked(int64_t index) const {
     if (!is_convolution_) return false;
-    if (must_come_compiled_ && NeedsCompiling(index)) return true;
     int64_t engine;
     std::unordered_map<fe::KnobType_t, int64_t> knobs;
     Expect(graph_->get_engine_and_knobs_at_index(index, engine, knobs));
     const size_t version = JCO_CUDNN_SYMBOL(cudnnGetVersion)();
     return std::count(avoided_.begin(), avoided_.end(), engine) ||
-           IsFaultyConvolutionEngine(engine, ComputeCapability(), version);
+           IsFaultyConvolutionEngine(engine, ComputeCapability(), version) ||
+           (IsFaultyAtStride(engine, ComputeCapability(), largest_stride_) &&
+            NeedsCompiling(index));
   }
 
   fe::error_t Build(int64_t index) {
@@ -178,7 +179,8 @@ class Candidates {
 
   const std::shared_ptr<fe::graph::Graph> graph_ = std::make_shared<fe::graph::Graph>();
   std::vector<int64_t> avoided_;
-  bool is_convolution_ = false, must_come_compiled_ = false;
+  bool is_convolution_ = false;
+  int64_t largest_stride_ = 1;
 };
 
 std::unique_ptr<GraphPlan> LoadOrBuild(const PlanRequest& request) {

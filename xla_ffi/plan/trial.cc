@@ -80,10 +80,10 @@ void Trial::FillWithNoise() const {
   }
 }
 
-Sample Trial::TakeResult() const {
-  Sample sample(result_, tensors_.back().data(), launch_.stream);
-  tensors_.back().Fill(0);
-  return sample;
+std::optional<Sample> Trial::Result(const std::function<bool()>& enqueue) const {
+  tensors_.back().Fill(0x7f7f7f7f);  // Huge in every type, to show what a plan leaves unwritten.
+  if (!enqueue()) return std::nullopt;
+  return Sample(result_, tensors_.back().data(), launch_.stream);
 }
 
 float Trial::Milliseconds(int calls, const std::function<void()>& enqueue) const {

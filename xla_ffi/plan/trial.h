@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <list>
+#include <optional>
 
 #include "plan/plan.h"
 #include "plan/sample.h"
@@ -19,8 +20,8 @@ class Trial {
   void Fill(uint32_t bits) const;
   // Fills every tensor with numbers that are modest in every float type, and of either sign.
   void FillWithNoise() const;
-  // Of the last tensor, which it then clears, so that the next plan gets no credit for it.
-  Sample TakeResult() const;
+  // Of what `enqueue` writes to the last tensor. There is none if it returns false.
+  std::optional<Sample> Result(const std::function<bool()>& enqueue) const;
   // The mean time on the GPU of so many calls of `enqueue`.
   float Milliseconds(int calls, const std::function<void()>& enqueue) const;
 

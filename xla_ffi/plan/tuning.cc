@@ -43,12 +43,17 @@ std::optional<int64_t> Fastest(const Trial& trial, const std::vector<int64_t>& c
       if (!enqueue(candidate, trial.launch())) throw std::runtime_error("a plan ran only once");
     });
   };
+  const auto works = [&](int64_t candidate) {
+    const auto launch = [&] { return enqueue(candidate, trial.launch()); };
+    if (!expected) return launch();
+    const std::optional<Sample> result = trial.Result(launch);
+    return result && result->Error(*expected) <= kTolerance;
+  };
   std::vector<std::pair<float, int64_t>> times;
   float spent = 0, best = INFINITY;
   for (const int64_t candidate : candidates) {
     if (spent > kLeastPatience + kPatience * best) break;
-    if (!enqueue(candidate, trial.launch())) continue;  // The first launch loads the kernel.
-    if (expected && !(trial.TakeResult().Error(*expected) <= kTolerance)) continue;
+    if (!works(candidate)) continue;  // The first launch also loads the kernel.
     float least = time(candidate, 1);
     if (least < 4 * best) least = std::min(least, time(candidate, 1));
     spent += 2 * least;
@@ -102,7 +107,7 @@ std::optional<int64_t> Tuning::Race(const std::vector<int64_t>& candidates, cons
   }
   witness ? trial->FillWithNoise() : trial->Fill(0x3c3c3c3c);
   std::optional<Sample> expected;
-  if (witness && enqueue(*witness, trial->launch())) expected = trial->TakeResult();
+  if (witness) expected = trial->Result([&] { return enqueue(*witness, trial->launch()); });
   const std::optional<int64_t> fastest = Fastest(*trial, candidates, enqueue, expected);
   trial.reset();
   if (fastest) {

@@ -30,7 +30,7 @@ from jax_cudnn_ops.runtime import (
 )
 
 _STORED = (*EIGHT_BITS, BFLOAT16, FLOAT16, FLOAT32)  # What a float32 graph reads and writes.
-_LONGEST_WINDOW, _LONGEST_STRIDE = 32, 8
+_LONGEST_WINDOW = 32
 _TILE, _GROUP_TILE = 16, 4  # Input channels: for the fastest engine, and for any with groups.
 _WORKSPACE = 2**22  # Bytes.
 
@@ -45,8 +45,6 @@ def _lacks(dtype: np.dtype) -> str | None:
 def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
     if max(conv.window.shape) > _LONGEST_WINDOW:
         return f"in eight bits, cuDNN takes windows of up to {_LONGEST_WINDOW} places along an axis"
-    if max(conv.window.strides) > _LONGEST_STRIDE:
-        return f"in eight bits, cuDNN gives wrong results for strides of over {_LONGEST_STRIDE}"
     return _lacks(w.dtype) or _lacks(dtype) or patches.of_products()
 
 

@@ -51,7 +51,7 @@ def has_room_for_two(loop: Loop) -> bool:
     sizes = [loop.length, *(size for x in loop.body.in_avals for size in getattr(x, "shape", ()))]
     if any(map(jax.export.is_symbolic_dim, sizes)) or unsupported(loop):
         return False
-    return native.has_room_for_two(hoist(loop).loop)
+    return native.has_small_constants(loop) and native.has_room_for_two(hoist(loop).loop)
 
 
 BACKENDS = [Backend("native", None, unsupported, lambda loop: native.slower(hoist(loop).loop))]

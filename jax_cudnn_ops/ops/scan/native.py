@@ -73,6 +73,11 @@ def slower(loop: Loop) -> str | None:
     return None
 
 
+def has_small_constants(loop: Loop) -> bool:
+    """Whether a copy of them costs little beside the loop's other arrays."""
+    return count_bytes(loop.types[0]) <= max(_LITTLE_MEMORY, loop.length * loop.stream_bytes)
+
+
 def has_room_for_two(loop: Loop) -> bool:
     if slower(loop) or not (plan := plan_of(loop)).unit:
         return False

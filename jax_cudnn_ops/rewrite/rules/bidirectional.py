@@ -27,8 +27,11 @@ def match(graph: Graph, first: JaxprEqn) -> Match:
     second = _next_independent_scan(graph, first)
     require(second in graph and _joins(graph, first) & _joins(graph, second))
     require([x.aval for x in first.invars] == [x.aval for x in second.invars])
+    # A cotangent of zeros for the one that is not read could meet an infinity.
+    require(_are_read(graph, first) == _are_read(graph, second))
     one, other = loop.of_equation(first), loop.of_equation(second)
-    require(one.length == other.length and _is_same(one.body, other.body))
+    require((one.length, one.unroll) == (other.length, other.unroll))
+    require(_is_same(one.body, other.body))
     require(api.has_room_for_two(one))
     operands, results = [*first.invars, *second.invars], [*first.outvars, *second.outvars]
     params = dict(loop=one, are_opposed=one.reverse != other.reverse)
@@ -53,6 +56,10 @@ def _joins(graph: Graph, scan: JaxprEqn) -> set[JaxprEqn]:
     return {eqn for eqn in after if eqn.primitive.name in ("add", "concatenate", "stack")}
 
 
+def _are_read(graph: Graph, scan: JaxprEqn) -> list[bool]:
+    return [bool(graph.readers(y)) for y in scan.outvars]
+
+
 def _is_same(*bodies: ClosedJaxpr) -> bool:
     """The text has every type, and the digest every number and each custom JVP."""
     if any(e.primitive.name == "custom_vjp_call" for e in equations(bodies[0].jaxpr)):
@@ -65,7 +72,8 @@ def _side_by_side(*operands: Array, loop: Loop, are_opposed: bool) -> tuple[Arra
         return [x[::-1] if are_opposed else x for x in sequences]
 
     def scan(consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
-        return api.scan(functools.partial(loop.step, consts), init, xs, loop.length, loop.reverse)
+        step = functools.partial(loop.step, consts)
+        return api.scan(step, init, xs, loop.length, loop.reverse, loop.unroll)
 
     half = len(operands) // 2
     first, (consts, init, xs) = loop.operands(operands[:half]), loop.operands(operands[half:])
