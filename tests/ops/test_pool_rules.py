@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import linen
 from support.harness import launches, lower_for_cuda, value_and_pullback
 
 import jax_cudnn_ops as jco
@@ -32,3 +33,17 @@ def test_what_auto_takes_in_float32(f, kernels):
     x = jax.ShapeDtypeStruct((32, 64, 64, 128), "float32")
     text = lower_for_cuda(partial(value_and_pullback, f), [x], jax.eval_shape(f, x))
     assert [launch["name"] for launch in launches(text)] == kernels
+
+
+@pytest.mark.parametrize(("strides", "windowed"), [((2, 2), 0), ((1, 1), 1)])
+def test_accelerate_broadcasts_the_gradient_of_windows_side_by_side(strides, windowed):
+    f = jco.accelerate(partial(linen.avg_pool, window_shape=(2, 2), strides=strides))
+    x = jax.ShapeDtypeStruct((32, 64, 64, 128), "float32")
+    text = lower_for_cuda(jax.grad(lambda x: f(x).sum()), x)
+    assert text.count("stablehlo.reduce_window") == windowed
+
+
+def test_accelerate_leaves_an_average_of_a_symbolic_batch_alone():
+    f = partial(linen.avg_pool, window_shape=(2, 2), strides=(2, 2))
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8, 8, 3"), "float32")
+    assert str(jax.make_jaxpr(jco.accelerate(f))(x)) == str(jax.make_jaxpr(f)(x))

@@ -9,9 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn_ops.core import Shape, UnsupportedError
+from jax_cudnn_ops.core import FLOATS, Shape, UnsupportedError
+from jax_cudnn_ops.ops.common import sizes
+from jax_cudnn_ops.ops.common.windows import is_zero
 from jax_cudnn_ops.ops.pooling.api import avg_pool, max_pool, sum_pool
-from jax_cudnn_ops.rewrite.graph import Graph, require
+from jax_cudnn_ops.rewrite.graph import Graph, dtype_of, require, shape_of
 from jax_cudnn_ops.rewrite.matches import Match
 
 
@@ -24,11 +26,21 @@ def match_sum(graph: Graph, eqn: JaxprEqn) -> Match:
     """With the division by the window's size, if that is the sums' only use."""
     require(not graph.is_fixed(eqn.invars[0]))  # XLA folds it. Flax counts a window's pixels so.
     division, size = graph.only_reader(eqn.outvars[0], "div"), eqn.params["window_dimensions"]
+    pool: Callable[..., Array]
+    last, pool = eqn, sum_pool
     if division and graph.constant(division.invars[1]) == math.prod(size):
-        return Match(
-            "avg_pool", eqn.invars, division.outvars, _pool, {"pool": avg_pool, **eqn.params}
-        )
-    return Match("avg_pool", eqn.invars, eqn.outvars, _pool, {"pool": sum_pool, **eqn.params})
+        last, pool = division, avg_pool
+    params, gains = {"pool": pool, **eqn.params}, _has_a_faster_reference(eqn)
+    return Match("avg_pool", eqn.invars, last.outvars, _pool, params, is_worthwhile=gains)
+
+
+def _has_a_faster_reference(eqn: JaxprEqn) -> bool:
+    """Where windows lie side by side, our gradient is a broadcast."""
+    (x,), window = eqn.invars, eqn.params
+    if window["window_dimensions"] != window["window_strides"] or dtype_of(x) not in FLOATS:
+        return False
+    size = math.prod(shape_of(x))
+    return is_zero(window["padding"]) and isinstance(size, int) and not sizes.too_few(size, 22)
 
 
 def match_maximum_gradient(graph: Graph, eqn: JaxprEqn) -> Match:
