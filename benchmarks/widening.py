@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Literal
 
 from benchmarks.measure import Function
 
@@ -37,9 +37,17 @@ def _evaluate(program: Any, operands: Sequence[Any]) -> list[Any]:
             results = _evaluate(eqn.params[_CALLS[eqn.primitive.name]], operands)
         else:
             params = {key: _wide_dtype(value) for key, value in eqn.params.items()}
+            if params.get("update_jaxpr"):
+                params["update_jaxpr"] = _wide_combiner(params["update_jaxpr"])
             results = jax.tree.leaves(eqn.primitive.bind(*operands, **params))
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _wide_combiner(jaxpr: Any) -> Any:
+    """That of a scatter, which takes two scalars."""
+    scalars = [jax.ShapeDtypeStruct((), _wide_dtype(x.aval.dtype)) for x in jaxpr.invars]
+    return jax.make_jaxpr(lambda *pair: _evaluate(ClosedJaxpr(jaxpr, ()), pair))(*scalars).jaxpr
 
 
 def _wide_dtype(value: Any) -> Any:

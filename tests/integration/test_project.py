@@ -74,6 +74,7 @@ def test_benchmarks_write_a_table_and_json(tmp_path):
         assert all(min(c["time_us"], c["first_call_s"]) > 0 for c in case["contenders"].values())
 
 
+@pytest.mark.gpu
 @pytest.mark.long
 def test_the_first_step_is_timed_by_stage(tmp_path):
     arguments = ["bias/last/float32", "--scale=0.02", "--only=auto"]

@@ -4,6 +4,7 @@ import collections
 import importlib
 
 import jax
+import numpy as np
 import pytest
 from flax import linen
 from support.harness import ROOT, assert_close, normal
@@ -56,12 +57,17 @@ def test_what_is_taken(name, models, attach):
 
 @pytest.mark.cpu
 def test_what_checks_a_bfloat16_model_is_the_model_in_float32(models):
-    def step(dtype):
+    def model(dtype):
         layers = [linen.Dense(8, dtype=dtype), linen.relu, linen.LayerNorm(dtype=dtype)]
-        return jax.value_and_grad(lambda w, x: (linen.Sequential(layers).apply(w, x) ** 3).sum())
+        return linen.Sequential([*layers, lambda x: x[np.array([0, 0, 3])]])
 
-    x, key = normal((5, 4)), jax.random.key(0)
-    weights = linen.Sequential([linen.Dense(8), linen.relu, linen.LayerNorm()]).init(key, x)
+    def step(dtype):
+        return jax.value_and_grad(lambda w, x: (model(dtype).apply(w, x) ** 3).sum())
+
+    x = normal((5, 4))
+    weights = model("float32").init(jax.random.key(0), x)
     in_float32 = importlib.import_module("benchmarks.widening").in_float32
-    found, expected = (f(weights, x) for f in (in_float32(step("bfloat16")), step("float32")))
+    found, expected = (
+        jax.jit(f)(weights, x) for f in (in_float32(step("bfloat16")), step("float32"))
+    )
     assert_close(jax.tree.leaves(found), jax.tree.leaves(expected))
