@@ -50,12 +50,12 @@ def with_a_table(x, w, v):
     return opposed(x, w, v, [lambda y: jnp.tanh(y + table[x[0, 0, 0].astype(int)][None])] * 2)
 
 
-def with_one_output_unread(x, w, v):
+def with_two_outputs(x, w, v, use=lambda size: 0):
     def both(w):
         return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), (h, jnp.sqrt(h * h))), x[0], x)[1]
 
-    (y, size), (other, _) = both(w), both(v)
-    return y + other + size
+    (y, size), (other, other_size) = both(w), both(v)
+    return y + other + size, use(other_size)
 
 
 def stack(x, w, v):
@@ -75,7 +75,8 @@ NEAR_MISSES = {
     "a target network": lambda x, w, v: direction(x, w) + lax.stop_gradient(direction(x, v)),
     "an effect between": with_a_print,
     "a large constant": with_a_table,
-    "an unread output": with_one_output_unread,
+    "an unread output": with_two_outputs,
+    "an output that is only logged": partial(with_two_outputs, use=jnp.mean),
     "another unroll": lambda x, w, v: direction(x, w) + direction(x, v, unroll=2),
 }
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import linen
+from jax import lax
 from support.harness import launches, lower_for_cuda, value_and_pullback
 
 import jax_cudnn_ops as jco
@@ -47,3 +48,15 @@ def test_accelerate_leaves_an_average_of_a_symbolic_batch_alone():
     f = partial(linen.avg_pool, window_shape=(2, 2), strides=(2, 2))
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8, 8, 3"), "float32")
     assert str(jax.make_jaxpr(jco.accelerate(f))(x)) == str(jax.make_jaxpr(f)(x))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("window", [(1, 1, 2, 2), (1, 2, 1, 1)])
+def test_accelerate_keeps_the_shards_of_an_average(window):
+    def loss(x):
+        return (lax.reduce_window(x, 0.0, lax.add, window, window, "VALID") ** 2).sum()
+
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    spec = jax.P(None, "data") if window[1] == 1 else jax.P(None, None, None, "data")
+    x = jax.ShapeDtypeStruct((4, 64, 128, 128), "float32", sharding=jax.NamedSharding(mesh, spec))
+    assert "all-gather" not in jax.jit(jax.grad(jco.accelerate(loss))).lower(x).compile().as_text()

@@ -199,7 +199,10 @@ def test_a_long_window_takes_the_reference(emulated):
 def test_strides_of_over_8(x, kernel, strides, narrow, cudnn):
     """cuDNN's first choice is wrong on these."""
     x, kernel, geometry = draw(x, narrow), draw(kernel, narrow, 1), dict(strides=strides, padding=0)
-    check_sums(jco.quantized_conv(x, kernel, **geometry), sums(x, kernel, **geometry))
+    expected = sums(x, kernel, **geometry)
+    check_sums(jco.quantized_conv(x, kernel, **geometry), expected)
+    fused = jco.quantized_conv(x, kernel, 0.5, activation="relu", **geometry)
+    assert_close(2 * fused, np.maximum(expected, 0), 2e-3)
 
 
 @skip_auto

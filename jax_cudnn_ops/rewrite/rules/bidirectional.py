@@ -1,7 +1,6 @@
 """Runs both directions of a recurrent layer in one kernel, as each leaves most of the GPU idle."""
 
 import functools
-import itertools
 import operator
 
 import jax
@@ -21,14 +20,18 @@ _ARRANGING = {*VIEWS, CAST, "dynamic_slice", "gather", "rev", "select_n", "slice
 
 
 def match(graph: Graph, first: JaxprEqn) -> Match:
-    """A scan and the next, if their results are joined. Otherwise only one may need a gradient."""
+    """A scan and the next, if each result that is read is joined to its counterpart.
+
+    Otherwise only one may need a gradient, and zeros for the other could meet an infinity.
+    """
     require(settings.ambient.value.implementation in ("auto", "native"))
     require(not is_differentiated(first))
     second = _next_independent_scan(graph, first)
-    require(second in graph and _joins(graph, first) & _joins(graph, second))
+    require(second in graph and len(first.outvars) == len(second.outvars))
     require([x.aval for x in first.invars] == [x.aval for x in second.invars])
-    # A cotangent of zeros for the one that is not read could meet an infinity.
-    require(_are_read(graph, first) == _are_read(graph, second))
+    pairs = zip(first.outvars, second.outvars, strict=True)
+    read = [pair for pair in pairs if any(map(graph.readers, pair))]
+    require(read and all(_joins(graph, y) & _joins(graph, z) for y, z in read))
     one, other = loop.of_equation(first), loop.of_equation(second)
     require((one.length, one.unroll) == (other.length, other.unroll))
     require(_is_same(one.body, other.body))
@@ -51,13 +54,9 @@ def _next_independent_scan(graph: Graph, first: JaxprEqn) -> JaxprEqn:
     raise Mismatch
 
 
-def _joins(graph: Graph, scan: JaxprEqn) -> set[JaxprEqn]:
-    after = itertools.chain.from_iterable(graph.after(y, _ARRANGING) for y in scan.outvars)
+def _joins(graph: Graph, y: Var) -> set[JaxprEqn]:
+    after = graph.after(y, _ARRANGING)
     return {eqn for eqn in after if eqn.primitive.name in ("add", "concatenate", "stack")}
-
-
-def _are_read(graph: Graph, scan: JaxprEqn) -> list[bool]:
-    return [bool(graph.readers(y)) for y in scan.outvars]
 
 
 def _is_same(*bodies: ClosedJaxpr) -> bool:

@@ -39,6 +39,9 @@ def _has_a_faster_reference(eqn: JaxprEqn) -> bool:
     (x,), window = eqn.invars, eqn.params
     if window["window_dimensions"] != window["window_strides"] or dtype_of(x) not in FLOATS:
         return False
+    # Our pools have one axis before the windows and one after. To merge more would gather shards.
+    if 1 in window["window_dimensions"][1:-1]:
+        return False
     size = math.prod(shape_of(x))
     return is_zero(window["padding"]) and isinstance(size, int) and not sizes.too_few(size, 22)
 
