@@ -26,6 +26,7 @@ Function = Callable[..., Any]
 REPEATS = 5
 SECONDS_PER_REPEAT = 0.02
 ROUNDING_MARGIN = 1.5  # Times the baseline's own error, where a case has an exact form.
+LOOSEST_TOLERANCE = 0.5  # Zeros are off by 1, and must never pass.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
@@ -136,7 +137,7 @@ def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
             expected["expected"] = baseline(*inputs)
         if case.exact:
             rounding = errors(case, baseline(*inputs), expected["expected"])
-            tolerance = np.maximum(tolerance, ROUNDING_MARGIN * rounding)
+            tolerance = np.clip(ROUNDING_MARGIN * rounding, tolerance, LOOSEST_TOLERANCE)
         figures, calls, first_with_source = {}, {}, {}
         for name, program in programs.items():
             if name in expected:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -18,12 +19,24 @@ def without_biases(results) -> list[jax.Array]:
     return [x for path, x in leaves if "bias" not in jax.tree_util.keystr(path)]
 
 
+def conditioned(path: jax.tree_util.KeyPath, weights: jax.Array) -> jax.Array:
+    """As initialised, batch norms and relus magnify rounding, and a scale of 0 hides gradients."""
+    name = jax.tree_util.keystr(path)
+    if "BatchNorm" not in name:
+        return weights
+    return weights + (2 if "bias" in name else 0.1 * (weights == 0))
+
+
 def model_case(name: str, model: ModuleType, scale: float) -> Case:
-    setup = jax.jit(model.setup, static_argnums=1)
+    @jax.jit
+    def draw() -> tuple[Any, Any]:
+        parameters, inputs = model.setup(jax.random.key(0), scaled(model.BATCH, scale))
+        return jax.tree.map_with_path(conditioned, parameters), inputs
+
     plain = jax.value_and_grad(model.loss, has_aux=True)
     return Case(
         f"accelerate/{name}/{model.DTYPE}",
-        lambda: setup(jax.random.key(0), scaled(model.BATCH, scale)),
+        draw,
         jax.value_and_grad(jco.accelerate(model.loss), has_aux=True),
         {"plain": plain},
         tolerance=TOLERANCES[model.DTYPE],
