@@ -133,6 +133,13 @@ def test_the_gradient_of_quantize(implementation):
     assert_equal(jax.grad(total)(x, "int8"), 0 * np.abs(x))
 
 
+@pytest.mark.parametrize("scale", [0.5, 2.0**-80])
+def test_what_saturates_gives_the_scale_no_gradient(scale, implementation):
+    x = np.array([3 * scale, 3e38, np.inf, -np.inf], "f")
+    found = jax.grad(lambda scale: jco.quantize(x, scale, FP8).astype("f").sum())(scale)
+    assert found == -3 / scale
+
+
 GEOMETRIES = [
     ((2, 9, 16), (3, 16, 8), dict(padding=1)),
     ((2, 9, 5), (4, 5, 3), dict(padding=[(7, 0)], dilation=2, strides=3)),

@@ -49,15 +49,24 @@ def quantize(x: Array, scale: Array, *, dtype: np.dtype) -> Array:
     return saturate(_divide(x.astype(wide), scale.astype(wide)), dtype)
 
 
+@jax.custom_jvp
 def _divide(x: Array, y: Array) -> Array:
     """Correctly rounded. XLA may multiply by a reciprocal, and so move a quotient across a tie."""
     info, rough = jnp.finfo(x.dtype), x / y
     # With these few bits in each factor, the products and the first difference are exact.
-    head = lax.reduce_precision(lax.stop_gradient(rough), info.nexp, 8)
-    high = lax.reduce_precision(lax.stop_gradient(y), info.nexp, info.nmant - 9)
+    head = lax.reduce_precision(rough, info.nexp, 8)
+    high = lax.reduce_precision(y, info.nexp, info.nmant - 9)
     refined = head + (x - head * high - head * (y - high)) / y
     is_normal = jnp.abs(x) > float(info.tiny / info.eps**2)  # Or the remainder is flushed to zero.
     return jnp.where(jnp.isfinite(refined) & is_normal, refined, rough)
+
+
+@_divide.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """An infinite quotient saturates, and its cotangent of zero must not meet the infinity."""
+    (x, y), (dx, dy) = primals, tangents
+    quotient = _divide(x, y)
+    return quotient, (dx - jnp.where(jnp.isinf(quotient), 0, quotient) * dy) / y
 
 
 def saturate(x: Array, dtype: np.dtype) -> Array:
