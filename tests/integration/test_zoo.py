@@ -71,3 +71,13 @@ def test_what_checks_a_bfloat16_model_is_the_model_in_float32(models):
         jax.jit(f)(weights, x) for f in (in_float32(step("bfloat16")), step("float32"))
     )
     assert_close(jax.tree.leaves(found), jax.tree.leaves(expected))
+
+
+@pytest.mark.cpu
+def test_zeros_do_not_pass_for_a_model_that_rounds_badly(models):
+    measure = importlib.import_module("benchmarks.measure")
+    contenders = dict(ours=lambda x: 0 * x, peers={"plain": lambda x: 1.9 * x}, exact=lambda x: x)
+    case = measure.Case("model/bfloat16", lambda: (normal((4,)),), **contenders)
+    programs = {name: finish() for name, finish in measure.compilations(case).items()}
+    with pytest.raises(AssertionError, match=r"auto is off by 1\.0"):
+        measure.measure(case, programs)
