@@ -147,7 +147,10 @@ def measure(case: Case, programs: Mapping[str, Program]) -> dict[str, Any]:
             result = jax.block_until_ready(call())
             first_call_s = program.compile_s + time.perf_counter() - start
             right = expected.get(f"expected {name}", expected["expected"])
-            error = check(name, errors(case, result, right), tolerance)
+            sets_tolerance = case.exact and program.executable is baseline
+            error = check(
+                name, errors(case, result, right), np.inf if sets_tolerance else tolerance
+            )
             figures[name] = dict(
                 first_call_s=first_call_s, error=error, **describe(program.executable)
             )
