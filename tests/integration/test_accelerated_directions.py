@@ -4,7 +4,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import linen
 from jax import lax
 from support import emulator
 from support.bodies import check, with_gradients
@@ -50,12 +52,12 @@ def with_a_table(x, w, v):
     return opposed(x, w, v, [lambda y: jnp.tanh(y + table[x[0, 0, 0].astype(int)][None])] * 2)
 
 
-def with_two_outputs(x, w, v, use=lambda size: 0):
+def with_two_outputs(x, w, v, use=lambda *sizes: 0):
     def both(w):
         return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), (h, jnp.sqrt(h * h))), x[0], x)[1]
 
     (y, size), (other, other_size) = both(w), both(v)
-    return y + other + size, use(other_size)
+    return y + other + size, use(size, other_size)
 
 
 def stack(x, w, v):
@@ -76,7 +78,8 @@ NEAR_MISSES = {
     "an effect between": with_a_print,
     "a large constant": with_a_table,
     "an unread output": with_two_outputs,
-    "an output that is only logged": partial(with_two_outputs, use=jnp.mean),
+    "an output that is only logged": partial(with_two_outputs, use=lambda _, b: b.mean()),
+    "a join that is only logged": partial(with_two_outputs, use=jnp.add),
     "another unroll": lambda x, w, v: direction(x, w) + direction(x, v, unroll=2),
 }
 
@@ -86,6 +89,14 @@ NEAR_MISSES = {
 def test_other_scans_stay_apart(name):
     entries = jco.explain(jco.accelerate(NEAR_MISSES[name]), *INPUTS)
     assert [entry.op for entry in entries] == ["scan"] * 2
+
+
+@pytest.mark.parametrize("lengths", [None, np.array([4, 1, 2, 4, 3])])
+def test_a_layer_that_also_returns_its_states(lengths):
+    layer = linen.Bidirectional(*(linen.RNN(linen.OptimizedLSTMCell(16)) for _ in range(2)))
+    inputs = jax.eval_shape(layer.init, jax.random.key(0), INPUTS[0]), INPUTS[0]
+    f = partial(layer.apply, seq_lengths=lengths, return_carry=True)
+    assert replaced(f, *inputs) == ["scan"]
 
 
 @pytest.mark.parametrize("activation", [jax.nn.relu, leaky(0.5)])

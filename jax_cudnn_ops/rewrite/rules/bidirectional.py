@@ -17,24 +17,20 @@ from jax_cudnn_ops.rewrite.graph import CAST, VIEWS, Graph, Mismatch, require
 from jax_cudnn_ops.rewrite.matches import Match, is_differentiated
 
 _ARRANGING = {*VIEWS, CAST, "dynamic_slice", "gather", "rev", "select_n", "slice"}
+_JOINS = {"add", "concatenate", "stack"}
 
 
 def match(graph: Graph, first: JaxprEqn) -> Match:
-    """A scan and the next, if each result that is read is joined to its counterpart.
-
-    Otherwise only one may need a gradient, and zeros for the other could meet an infinity.
-    """
+    """A scan and the next, if they run one cell and their results are joined."""
     require(settings.ambient.value.implementation in ("auto", "native"))
     require(not is_differentiated(first))
     second = _next_independent_scan(graph, first)
-    require(second in graph and len(first.outvars) == len(second.outvars))
+    require(second in graph)
     require([x.aval for x in first.invars] == [x.aval for x in second.invars])
-    pairs = zip(first.outvars, second.outvars, strict=True)
-    read = [pair for pair in pairs if any(map(graph.readers, pair))]
-    require(read and all(_joins(graph, y) & _joins(graph, z) for y, z in read))
     one, other = loop.of_equation(first), loop.of_equation(second)
     require((one.length, one.unroll) == (other.length, other.unroll))
     require(_is_same(one.body, other.body))
+    require(_need_the_same_gradients(graph, first, second, Graph(one.body.jaxpr)))
     require(api.has_room_for_two(one))
     operands, results = [*first.invars, *second.invars], [*first.outvars, *second.outvars]
     params = dict(loop=one, are_opposed=one.reverse != other.reverse)
@@ -54,9 +50,27 @@ def _next_independent_scan(graph: Graph, first: JaxprEqn) -> JaxprEqn:
     raise Mismatch
 
 
-def _joins(graph: Graph, y: Var) -> set[JaxprEqn]:
-    after = graph.after(y, _ARRANGING)
-    return {eqn for eqn in after if eqn.primitive.name in ("add", "concatenate", "stack")}
+def _need_the_same_gradients(graph: Graph, first: JaxprEqn, second: JaxprEqn, body: Graph) -> bool:
+    """Otherwise one gets cotangents of zero, which could meet an infinity.
+
+    A result that is not only joined, such as a final state, must be a step to one that is.
+    """
+    results = zip(body.source.outvars, first.outvars, second.outvars, strict=True)
+    read = [(made, y, z) for made, y, z in results if graph.readers(y) or graph.readers(z)]
+    joined = [made for made, y, z in read if _are_only_joined(_uses(graph, y), _uses(graph, z))]
+    steps = [*joined, *(x for eqn in body.between([], joined) for x in eqn.invars)]
+    return bool(joined) and all(made in steps for made, *_ in read)
+
+
+def _are_only_joined(uses: set[JaxprEqn | None], others: set[JaxprEqn | None]) -> bool:
+    return uses == others and all(eqn and eqn.primitive.name in _JOINS for eqn in uses)
+
+
+def _uses(graph: Graph, y: Var) -> set[JaxprEqn | None]:
+    """The readers of `y`, however it is arranged first."""
+    moves = {eqn for eqn in graph.after(y, _ARRANGING) if eqn.primitive.name in _ARRANGING}
+    values = [y, *(z for eqn in moves for z in eqn.outvars)]
+    return {eqn for z in values for eqn in graph.readers(z)} - moves
 
 
 def _is_same(*bodies: ClosedJaxpr) -> bool:
