@@ -1,6 +1,5 @@
 """`explain`: traces a call for its records, and leaves the caller's arrays as they were."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,8 @@ import numpy as np
 from jax.extend.core import find_top_trace
 
 from jax_cudnn_ops.core.explanation import Explanation, trace_with_records
-from jax_cudnn_ops.rewrite import frameworks, tracing
-from jax_cudnn_ops.rewrite.heap import Snapshot
+from jax_cudnn_ops.rewrite import frameworks
+from jax_cudnn_ops.rewrite.heap import Snapshot, is_tracer_of
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -40,12 +39,12 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     def call(*traced: jax.Array) -> list[jax.Array]:
         remaining = iter(traced)
         g, given, named = _map_arrays(lambda _: next(remaining), whole)
-        is_traced = functools.partial(tracing.is_tracer_of, find_top_trace(()))
+        inner = find_top_trace(())
         try:
             with frameworks.sharing(before, outer):
-                return list(filter(is_traced, Snapshot([g(*given, **named)])))
+                return [x for x in Snapshot([g(*given, **named)]) if is_tracer_of(inner, x)]
         finally:
-            before.undo(is_traced)
+            before.undo(inner)
 
     records = trace_with_records(call, *arrays)
     # JAX and Flax may trace a loop's body twice, and drop the first trace.

@@ -96,8 +96,11 @@ class Snapshot:
                     places.append((holder, key, new))
         return functools.partial(_fill, places, by_id)
 
-    def undo(self, is_traced: Callable[[Any], bool]) -> bool:
-        """Resets each object that has taken a tracer. Returns whether all is as it was then."""
+    def undo(self, trace: Any) -> bool:
+        """Resets each object that has taken a tracer of `trace`, or as NNX's do, `trace` itself.
+
+        Returns whether all is as it was then.
+        """
         known = set(map(id, self))
         is_as_it_was = not any(_is_stream(type(x)) for x in self)
         for holder, old in self._found:
@@ -106,7 +109,9 @@ class Snapshot:
             if not keys:
                 continue
             added = Snapshot(map(new.get, keys), known)
-            has_tracer = any(type(x) is _Hole or is_traced(x) for x in added)
+            has_tracer = any(
+                type(x) is _Hole or x is trace or is_tracer_of(trace, x) for x in added
+            )
             if not has_tracer or _is_sealed(type(holder)):
                 is_as_it_was = False
             elif kind := _sequence_type(type(holder)):
@@ -116,6 +121,13 @@ class Snapshot:
                 for key in keys:
                     _write(holder, key, old.get(key, _MISSING))
         return is_as_it_was
+
+
+def is_tracer_of(trace: Any, x: Any) -> bool:
+    """Not of a trace around it, nor of one in another thread."""
+    if trace is None or not issubclass(type(x), jax.core.Tracer):
+        return False
+    return any(held is trace for held in gc.get_referents(x))
 
 
 def _differ(a: Any, b: Any) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import gc
 import inspect
 import logging
 import pickle
@@ -19,7 +18,7 @@ from jax.extend.core import find_top_trace, get_opaque_trace_state
 
 from jax_cudnn_ops.core import settings
 from jax_cudnn_ops.rewrite import frameworks
-from jax_cudnn_ops.rewrite.heap import Snapshot
+from jax_cudnn_ops.rewrite.heap import Snapshot, is_tracer_of
 from jax_cudnn_ops.rewrite.jaxprs import rewrite
 
 STAGES = ("lower", "trace")  # As attributes of the plain function, they would show its program.
@@ -97,7 +96,7 @@ class _Call:
         after = Snapshot(self._before)
         if nnx := frameworks.support("flax.nnx"):
             nnx.hand_over(after, self._outer)
-        tracers = list(filter(self._is_traced, after))
+        tracers = [x for x in after if is_tracer_of(self._inner(), x)]
         if any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in tracers):
             raise TypeError("accelerate: a Ref cannot outlive the call that makes it. Pass it in.")
         self._fill = after.take_out(tracers)
@@ -109,17 +108,7 @@ class _Call:
 
     def undo(self) -> bool:
         self._result.clear()
-        return self._before.undo(self._is_traced) and self._random_states == _random_states()
-
-    def _is_traced(self, x: Any) -> bool:
-        return is_tracer_of(self._inner(), x)
-
-
-def is_tracer_of(trace: Any, x: Any) -> bool:
-    """Not of a trace around it, nor of one in another thread."""
-    if trace is None or not issubclass(type(x), jax.core.Tracer):
-        return False
-    return any(held is trace for held in gc.get_referents(x))
+        return self._before.undo(self._inner()) and self._random_states == _random_states()
 
 
 def _random_states() -> bytes:

@@ -380,6 +380,25 @@ def test_explain_leaves_the_owner_of_a_method_as_it_was():
 
 
 @pytest.mark.every_case
+@pytest.mark.parametrize("how", ["explained", "explained accelerated", "untraceable"])
+def test_a_dropped_trace_of_an_nnx_transform_leaves_the_model_usable(how):
+    """The transform ties each module that it was given to the trace around it."""
+
+    @nnx.scan(in_axes=(None, 0), out_axes=0)
+    def run(model, x):
+        return model(x)
+
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    expected = run(model, X)
+    if how == "untraceable":
+        jco.accelerate(lambda x: float(run(model, x).sum()))(X)
+    else:
+        wrap = jco.accelerate if how == "explained accelerated" else lambda f: f
+        jco.explain(wrap(lambda x: run(model, x)), X)
+    assert_close(run(model, X), expected)
+
+
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("base", "jit"), [(nnx.Module, nnx.jit), (eqx.Module, eqx.filter_jit), (eqx.Module, jax.jit)]
 )
