@@ -50,11 +50,13 @@ def test_the_manual_has_each_public_name_once():
     assert sorted(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) == sorted(PUBLIC)
 
 
-def test_the_chart_shows_the_stored_results(tmp_path):
-    results = ROOT / "docs" / "speed.json"
-    run_script("benchmarks.chart", [str(results), "speed.svg"], tmp_path)
+@pytest.mark.every_case
+@pytest.mark.parametrize("chart", ["speed", "zoo"])
+def test_the_chart_shows_the_stored_results(chart, tmp_path):
+    results = ROOT / "docs" / f"{chart}.json"
+    run_script("benchmarks.chart", [str(results), f"{chart}.svg"], tmp_path)
     for folder in (tmp_path, ROOT / "docs"):
-        labels = set(re.findall(r">([^<>]+)</text>", (folder / "speed.svg").read_text()))
+        labels = set(re.findall(r">([^<>]+)</text>", (folder / f"{chart}.svg").read_text()))
         for case in json.loads(results.read_text())["cases"]:
             ours, peer = (case["contenders"][n]["time_us"] for n in ("auto", case["baseline"]))
             assert {case["name"], f"{peer / ours:#.3g}"} <= labels
