@@ -166,38 +166,7 @@ def test_sums(shape, kernel, geometry, narrow, implementation):
     x, kernel = draw(shape, narrow), draw(kernel, narrow, 1)
     f = partial(jco.quantized_conv, **geometry)
     check_sums(jax.jit(f)(x, kernel), sums(x, kernel, **geometry))
-    node = "matmul" if (narrow, kernel.shape) == (FP8, (1, 1, 16, 32)) else "convolution"
-    assert (node in steps(lower_for_cuda(f, x, kernel))) == (implementation == "cudnn")
-
-
-@eight_bits
-@pytest.mark.parametrize("dtype", ["int8", FP8, "float16", "float32"])
-@pytest.mark.parametrize(
-    ("shape", "features"),
-    [((1, 1, 5), 16), ((3, 3, 2, 5, 32), 48), on_gpu((8, 27, 27, 80), 272)],
-    ids=str,
-)
-def test_a_window_of_one_pixel(shape, features, dtype, narrow, cudnn):
-    """On small whole numbers every step is exact."""
-    kernel = *[1] * (len(shape) - 2), shape[-1], features
-    shapes = shape, kernel, (*shape[:-1], features)
-    x, kernel, residual = ((draw(s, seed=i) // 32).astype(narrow) for i, s in enumerate(shapes))
-    scale = np.tile(np.array([0.5, 1.125, 30, -(2**13)], "f"), features // 4)
-    after = dict(bias=3.0, residual_scale=0.25, activation="relu", dtype=dtype)
-
-    def f(x, residual):
-        return jco.quantized_conv(x, kernel, scale, residual=residual, **after)
-
-    expected = np.maximum(sums(x, kernel) * scale + 3 + wide(residual) / 4, 0)
-    assert_equal(wide(jax.jit(f)(x, residual)), rounded(expected, dtype))
-    assert ("matmul" in steps(lower_for_cuda(f, x, residual))) == (narrow == FP8)
-
-
-@pytest.mark.gpu
-@eight_bits
-def test_more_pixels_than_a_launch_grid_has_rows(narrow, cudnn):
-    x, kernel = np.ones((1, 2**24 + 3, 16), narrow), np.ones((1, 16, 16), narrow)
-    assert (jco.quantized_conv(x, kernel) == 16).all()
+    assert ("convolution" in steps(lower_for_cuda(f, x, kernel))) == (implementation == "cudnn")
 
 
 @given(st.data())
@@ -277,12 +246,11 @@ def test_empty_arrays(shape, narrow, implementation):
 @eight_bits
 @skip_auto
 @pytest.mark.parametrize("dtype", ["int8", FP8, "int32", "float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("bands", [8, 16])  # With 16, FP8 is a matrix product.
-def test_results_round_to_even_and_saturate(narrow, dtype, bands, implementation):
+def test_results_round_to_even_and_saturate(narrow, dtype, implementation):
     """Every step is exact here, so that only the last rounding shows."""
     x = np.arange(-16, 16).reshape(1, 32, 1).astype(narrow)
-    scale = np.resize(np.array([0.5, 1.125, 30, 2**13, 2**28, np.inf, np.nan, 2**-10], "f"), bands)
-    found = jco.quantized_conv(x, np.ones((1, 1, bands), narrow), scale, dtype=dtype)
+    scale = np.array([0.5, 1.125, 30, 2**13, 2**28, np.inf, np.nan, 2**-10], "f")
+    found = jco.quantized_conv(x, np.ones((1, 1, 8), narrow), scale, dtype=dtype)
     assert found.dtype == dtype
     with np.errstate(invalid="ignore"):
         assert_equal(wide(found), rounded(wide(x) * scale, dtype))

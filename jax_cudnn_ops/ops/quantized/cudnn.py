@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Context, Options, Shape, patches
+from jax_cudnn_ops.core import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Context, Options, patches
 from jax_cudnn_ops.ops.common import elementwise, windows
 from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
 from jax_cudnn_ops.ops.common.shapes import round_up
@@ -32,7 +32,6 @@ from jax_cudnn_ops.runtime import (
 _STORED = (*EIGHT_BITS, BFLOAT16, FLOAT16, FLOAT32)  # What a float32 graph reads and writes.
 _LONGEST_WINDOW = 32
 _TILE, _GROUP_TILE = 16, 4  # Input channels: for the fastest engine, and for any with groups.
-_WIDEST_PRODUCT = 2**18  # Output channels, to stay within the launch grid.
 _WORKSPACE = 2**22  # Bytes.
 
 
@@ -120,18 +119,6 @@ def _lengthen(x: Array, axis: int, zeros: int) -> Array:
     return jnp.pad(x, [(0, zeros * (each == axis % x.ndim)) for each in range(x.ndim)])
 
 
-def _is_product(conv: Convolution, w: Array) -> bool:
-    """Whether it can run as a matrix product, for which cuDNN has faster engines in FP8."""
-    window = conv.window
-    is_pointwise = max(*window.shape, *window.strides) == 1 and windows.is_zero(window.padding)
-    has_whole_tiles = conv.groups == 1 and w.shape[-1] in range(0, _WIDEST_PRODUCT, _TILE)
-    return w.dtype == FLOAT8 and is_pointwise and has_whole_tiles
-
-
-def _matrix(buffer: int, shape: Shape) -> View:
-    return View.packed(buffer, (1, math.prod(shape[:-1]), shape[-1]))
-
-
 def _call(
     options: Options,
     x: Array,
@@ -144,24 +131,17 @@ def _call(
     geometry, padding = conv.window.for_cudnn()
     del geometry["window"]
     result = ShapeDtypeStruct(conv.shape_of("y", dict(x=x, w=w)), dtype)
-    if is_product := _is_product(conv, w):
-        terms = jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], w.shape[-1])), terms)
     inputs = [windows.pad(x, padding), jnp.moveaxis(w, -1, 0), *jax.tree.leaves(terms)]
     tensors: list[Any] = [*inputs, result]
     check_size(*tensors)
-    exact = dict(compute=INT32.name) if x.dtype == INT8 else {}
-    if is_product:
-        pixels, filters, *views, output = (_matrix(i, a.shape) for i, a in enumerate(tensors))
-        graph = Graph(pixels, filters.swap(1, 2), *views)
-        sums = graph.inputs[0] @ graph.inputs[1]
-    else:
-        *views, output = (View.image(i, a.shape) for i, a in enumerate(tensors))
-        graph = Graph(*views)
-        sums = graph.add("convolution", graph.inputs[:2], wanted="y", **geometry, **exact)
+    *views, output = (View.image(i, a.shape) for i, a in enumerate(tensors))
+
+    graph, exact = Graph(*views), dict(compute=INT32.name) if x.dtype == INT8 else {}
+    sums = graph.add("convolution", graph.inputs[:2], wanted="y", **geometry, **exact)
     terms = jax.tree.unflatten(jax.tree.structure(terms), graph.inputs[2:])
     y = function.on_graph(terms.applied_to(sums))
-    if dtype == FLOAT16 or (dtype == FLOAT8 and is_product):
-        y = _clamp(y, dtype)  # A store saturates in int8, and after a convolution in FP8.
+    if dtype == FLOAT16:
+        y = _clamp(y, dtype)  # A store saturates only in eight bits.
     if y is sums:  # Alone, a convolution gets engines that are not made for the tensor cores.
         y = sums.apply("IDENTITY", **exact if dtype == INT32 else {})
     tune = custom_call.is_worth_timing(options, max(a.size for a in tensors))
