@@ -92,11 +92,14 @@ def test_other_scans_stay_apart(name):
 
 
 @pytest.mark.parametrize("lengths", [None, np.array([4, 1, 2, 4, 3])])
-def test_a_layer_that_also_returns_its_states(lengths):
+@pytest.mark.parametrize(("return_carry", "scans"), [(False, 1), (True, 2)])
+def test_a_layer_that_returns_its_states_stays_apart(lengths, return_carry, scans):
+    """The loss may read only one state."""
     layer = linen.Bidirectional(*(linen.RNN(linen.OptimizedLSTMCell(16)) for _ in range(2)))
     inputs = jax.eval_shape(layer.init, jax.random.key(0), INPUTS[0]), INPUTS[0]
-    f = partial(layer.apply, seq_lengths=lengths, return_carry=True)
-    assert replaced(f, *inputs) == ["scan"]
+    f = partial(layer.apply, seq_lengths=lengths, return_carry=return_carry)
+    entries = jco.explain(jco.accelerate(f), *inputs)
+    assert [entry.op for entry in entries] == ["scan"] * scans
 
 
 @pytest.mark.parametrize("activation", [jax.nn.relu, leaky(0.5)])

@@ -21,7 +21,7 @@ _JOINS = {"add", "concatenate", "stack"}
 
 
 def match(graph: Graph, first: JaxprEqn) -> Match:
-    """A scan and the next, if they run one cell and their results are joined."""
+    """A scan and the next, if they run one cell and their results are only joined."""
     require(settings.ambient.value.implementation in ("auto", "native"))
     require(not is_differentiated(first))
     second = _next_independent_scan(graph, first)
@@ -30,7 +30,7 @@ def match(graph: Graph, first: JaxprEqn) -> Match:
     one, other = loop.of_equation(first), loop.of_equation(second)
     require((one.length, one.unroll) == (other.length, other.unroll))
     require(_is_same(one.body, other.body))
-    require(_need_the_same_gradients(graph, first, second, Graph(one.body.jaxpr)))
+    require(_need_the_same_gradients(graph, first, second))
     require(api.has_room_for_two(one))
     operands, results = [*first.invars, *second.invars], [*first.outvars, *second.outvars]
     params = dict(loop=one, are_opposed=one.reverse != other.reverse)
@@ -50,20 +50,12 @@ def _next_independent_scan(graph: Graph, first: JaxprEqn) -> JaxprEqn:
     raise Mismatch
 
 
-def _need_the_same_gradients(graph: Graph, first: JaxprEqn, second: JaxprEqn, body: Graph) -> bool:
-    """Otherwise one gets cotangents of zero, which could meet an infinity.
-
-    A result that is not only joined, such as a final state, must be a step to one that is.
-    """
-    results = zip(body.source.outvars, first.outvars, second.outvars, strict=True)
-    read = [(made, y, z) for made, y, z in results if graph.readers(y) or graph.readers(z)]
-    joined = [made for made, y, z in read if _are_only_joined(_uses(graph, y), _uses(graph, z))]
-    steps = [*joined, *(x for eqn in body.between([], joined) for x in eqn.invars)]
-    return bool(joined) and all(made in steps for made, *_ in read)
-
-
-def _are_only_joined(uses: set[JaxprEqn | None], others: set[JaxprEqn | None]) -> bool:
-    return uses == others and all(eqn and eqn.primitive.name in _JOINS for eqn in uses)
+def _need_the_same_gradients(graph: Graph, first: JaxprEqn, second: JaxprEqn) -> bool:
+    """Otherwise one may get cotangents of zero, which could meet an infinity."""
+    uses, others = ([_uses(graph, y) for y in eqn.outvars] for eqn in (first, second))
+    readers = set().union(*uses)
+    are_joins = all(eqn and eqn.primitive.name in _JOINS for eqn in readers)
+    return bool(readers) and are_joins and uses == others
 
 
 def _uses(graph: Graph, y: Var) -> set[JaxprEqn | None]:
