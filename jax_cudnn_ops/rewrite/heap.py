@@ -99,20 +99,24 @@ class Snapshot:
     def undo(self, trace: Any) -> bool:
         """Resets each object that has taken a tracer of `trace`, or as NNX's do, `trace` itself.
 
-        Returns whether all is as it was then.
+        The attributes of the objects that hold those are reset too, as they may say that a part
+        has been built. Returns whether all is as it was then.
         """
-        known = set(map(id, self))
-        is_as_it_was = not any(_is_stream(type(x)) for x in self)
+        known, changes, tainted = set(map(id, self)), [], set()
         for holder, old in self._found:
             new = _read(holder)
-            keys = [k for k in old | new if _differ(old.get(k, _MISSING), new.get(k, _MISSING))]
-            if not keys:
-                continue
-            added = Snapshot(map(new.get, keys), known)
-            has_tracer = any(
-                type(x) is _Hole or x is trace or is_tracer_of(trace, x) for x in added
-            )
-            if not has_tracer or _is_sealed(type(holder)):
+            if keys := [
+                k for k in old | new if _differ(old.get(k, _MISSING), new.get(k, _MISSING))
+            ]:
+                changes.append((holder, old, keys))
+                added = Snapshot(map(new.get, keys), known)
+                if any(type(x) is _Hole or x is trace or is_tracer_of(trace, x) for x in added):
+                    tainted.add(id(holder))
+        if 0 < len(tainted) < len(changes):
+            tainted |= self._attributes_above(tainted)
+        is_as_it_was = not any(_is_stream(type(x)) for x in self)
+        for holder, old, keys in changes:
+            if id(holder) not in tainted or _is_sealed(type(holder)):
                 is_as_it_was = False
             elif kind := _sequence_type(type(holder)):
                 kind.clear(holder)
@@ -121,6 +125,20 @@ class Snapshot:
                 for key in keys:
                     _write(holder, key, old.get(key, _MISSING))
         return is_as_it_was
+
+    def _attributes_above(self, ids: Iterable[int]) -> set[int]:
+        """The ids of the `__dict__` of each object that led to one of these through its data."""
+        holders, attributes = collections.defaultdict(list), set[int]()
+        for holder, contents in self._found:
+            own = [x for x in _links(holder) if type(x) is dict]
+            attributes.update(map(id, own))
+            for x in (*contents.values(), *own):
+                holders[id(x)].append(id(holder))
+        above, pending = set(), list(ids)
+        while pending:
+            above.add(x := pending.pop())
+            pending += holders.pop(x, ())
+        return above & attributes
 
 
 def is_tracer_of(trace: Any, x: Any) -> bool:

@@ -399,6 +399,25 @@ def test_a_dropped_trace_of_an_nnx_transform_leaves_the_model_usable(how):
 
 
 @pytest.mark.every_case
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_explain_takes_back_a_lazy_layer_with_its_flag(has_weights):
+    class Lazy(nnx.Module):
+        def __init__(self):
+            self.layers, self.is_built = nnx.List(), False
+
+        def __call__(self, x):
+            if not self.is_built:
+                linear = functools.partial(nnx.Linear, 8, 8, rngs=nnx.Rngs(0))
+                self.layers.append(linear() if has_weights else nnx.Sequential(jax.nn.relu))
+                self.is_built = True
+            return self.layers[0](x)
+
+    model = Lazy()
+    jco.explain(lambda x: model(x), X)
+    assert_close(model(X), Lazy()(X))
+
+
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("base", "jit"), [(nnx.Module, nnx.jit), (eqx.Module, eqx.filter_jit), (eqx.Module, jax.jit)]
 )
