@@ -1,4 +1,4 @@
-// All the inline PTX, with a fallback for each instruction that some GPUs lack.
+// All the inline PTX, with a fallback for most instructions that some GPUs lack.
 // tests/support/simulator.h stands in for this file on a CPU.
 #ifndef HARDWARE_CUH_
 #define HARDWARE_CUH_
@@ -9,6 +9,10 @@ struct Half {
 
 struct BFloat16 {
   unsigned short bits;
+};
+
+struct Float8 {
+  unsigned char bits;
 };
 
 float Widen(Half x) {
@@ -221,6 +225,63 @@ constexpr bool kHasTensorCores = __CUDA_ARCH__ >= 800;
 DEFINE_MULTIPLY_ADD(Half, "m16n8k16", "f16")
 DEFINE_MULTIPLY_ADD(BFloat16, "m16n8k16", "bf16")
 DEFINE_MULTIPLY_ADD(float, "m16n8k8", "tf32")
+
+// The eight-bit instructions have no fallback. Those for FP8 need compute capability 8.9.
+inline void MultiplyAdd(signed char, int (&c)[4], uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// Rounds four numbers to even and saturates them, the first into the low byte.
+inline unsigned NarrowFour(signed char, const float* x) {
+  unsigned four = 0;
+  for (int i = 2; i >= 0; i -= 2) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;"
+        : "+r"(four)
+        : "r"(__float2int_rn(x[i])), "r"(__float2int_rn(x[i + 1])));
+  }
+  return four;
+}
+
+inline unsigned NarrowFour(Float8, const float* x) {
+  unsigned short pairs[2];
+  for (int i = 0; i < 2; ++i) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
+        : "=h"(pairs[i])
+        : "f"(x[2 * i]), "f"(x[2 * i + 1]));
+  }
+  return pairs[0] | unsigned(pairs[1]) << 16;
+}
+
+// Each byte becomes the last bits of 2^23, which is quicker than a conversion.
+inline void WidenFour(signed char, float* x, unsigned four) {
+  for (int i = 0; i < 4; ++i) {
+    x[i] = __uint_as_float(__byte_perm(four ^ 0x80808080, 0x4b000000, 0x7650 + i)) - 0x800080;
+  }
+}
+
+inline uint2 ToHalves(Float8, unsigned four) {
+  uint2 pairs;
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(four));
+  return pairs;
+}
+
+inline void WidenFour(Float8, float* x, unsigned four) {
+  const uint2 pairs = ToHalves(Float8(), four);
+  for (int i = 0; i < 4; ++i) x[i] = HalfOf<Half>(i < 2 ? pairs.x : pairs.y, i % 2);
+}
+
+// Hopper runs this size of FP8 product in float16 too, but with more steps and registers.
+inline void MultiplyAdd(Float8 type, float (&c)[4], uint4 a, uint2 b) {
+  for (int half = 0; half < 2; ++half) {
+    const uint2 upper = ToHalves(type, half ? a.z : a.x), lower = ToHalves(type, half ? a.w : a.y);
+    MultiplyAdd(Half(), c, {upper.x, lower.x, upper.y, lower.y}, ToHalves(type, half ? b.y : b.x));
+  }
+}
 
 // The tensor cores themselves would truncate.
 inline float RoundToTf32(float x) {

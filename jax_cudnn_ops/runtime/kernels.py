@@ -23,6 +23,7 @@ TYPES = {
     "bool": "bool",
     "complex64": "Complex<float>",
     "complex128": "Complex<double>",
+    "float8_e4m3fn": "Float8",
     "bfloat16": "BFloat16",
     "float16": "Half",
     "float32": "float",

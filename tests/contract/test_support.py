@@ -47,9 +47,10 @@ def transducer(x):
     return jco.transducer_loss(x, 0 * x[..., 0, 0], labels, 0 * labels)
 
 
-def quantized(x, narrow="int8", window=3):
-    kernel = jnp.ones((1, window, x.shape[-1], 16), narrow)
-    return jco.quantized_conv(x.astype(narrow), kernel, x.max(), dtype=x.dtype)
+def quantized(x, narrow="int8", window=1, groups=1, features=16):
+    kernel = jnp.ones((1, window, x.shape[-1] // groups, features), narrow)
+    options = dict(groups=groups, implementation=settings.ambient.value.implementation)
+    return jco.quantized_conv(x.astype(narrow), kernel, x.max(), dtype=x.dtype, **options)
 
 
 def fp8_on_ampere(f, x):
@@ -139,6 +140,8 @@ PAST = {
         lambda f, x: f(x, implementation=settings.ambient.value.implementation),
     ),
     "a window of over 32 places along an axis": ("up to 32", lambda f, x: f(x, window=33)),
+    "several groups": ("takes one group", lambda f, x: f(x, groups=2)),
+    "output channels that are no multiple of 8": ("multiple of 8", lambda f, x: f(x, features=4)),
     "FP8 below compute capability 8.9": ("FP8 needs", fp8_on_ampere),
     "dilation": ("no dilation", lambda f, x: f(x, dilation=2)),
     "a `size` that does not divide the input's": ("must divide", lambda f, x: f(x, size=3)),

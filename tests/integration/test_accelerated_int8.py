@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.harness import assert_close, lower_for_cuda, normal, programs, replaced
+from support.harness import assert_close, launches, lower_for_cuda, normal, programs, replaced
 from support.patterns import check_left_alone
 
 import jax_cudnn_ops as jco
@@ -127,6 +127,20 @@ ENDINGS = {
 def test_the_steps_after_it_are_fused(name):
     f, stored, operands = ENDINGS[name]
     check(f, (X, W), stored, operands)
+
+
+@pytest.mark.parametrize("addend", [(2, 6, 5, 8), (2, 1, 1, 8), (6, 1, 1), (8,), ()], ids=str)
+@pytest.mark.parametrize("option", ["auto", "native"])
+def test_on_our_own_kernel(addend, option):
+    def f(x, w, addend):
+        return to_int8(jax.nn.relu(conv(x, w).astype("f") * 2**-8 + addend))
+
+    inputs = X, np.concatenate([W, W[::-1]], -1), np.round(40 * normal(addend))
+    with jco.options(implementation=option):
+        found = jax.jit(jco.accelerate(f))(*inputs)
+        if option == "native" or len(addend) == 1:
+            assert launches(lower_for_cuda(jco.accelerate(f), *inputs))
+    np.testing.assert_array_equal(found, on_the_cpu(f, *inputs))
 
 
 def test_two_addends_on_a_single_pixel_are_both_kept():

@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 from support.harness import (
     ROOT,
     assert_close,
+    launches,
     lower_for_cuda,
     normal,
     run_python,
@@ -198,7 +199,7 @@ def test_a_pretrained_resnet_agrees_with_itself_in_int8(tmp_path):
     assert len(re.findall(r"[\d.]+ ms a batch", printed)) == 2
 
 
-def test_each_unit_of_the_int8_resnet_is_one_graph(emulated, monkeypatch):
+def test_each_unit_of_the_int8_resnet_is_one_kernel(emulated, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
     from examples.quantized_resnet import Int8ResNet
     from examples.resnet import ARCHITECTURES, ResNet
@@ -208,7 +209,8 @@ def test_each_unit_of_the_int8_resnet_is_one_graph(emulated, monkeypatch):
     model.eval()
     quantized, call = jax.jit(Int8ResNet)(model, images), jax.jit(lambda model, x: model(x))
     assert_close(call(quantized, images), call(model, images), 3e-2)
-    assert Counter(steps(lower_for_cuda(call, quantized, images))) == dict(convolution=5, kernel=1)
+    names = Counter(each["name"] for each in launches(lower_for_cuda(call, quantized, images)))
+    assert names == dict(quantized_conv=5, unfold=1)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import oracles
+from support.eight_bits import FP8, assert_equal, check_sums, draw, eight_bits, rounded, sums
 from support.harness import (
     assert_close,
     launches,
@@ -25,38 +25,6 @@ from support.harness import (
 from support.rows.pointwise import ACTIVATIONS
 
 import jax_cudnn_ops as jco
-
-FP8 = "float8_e4m3fn"
-eight_bits = pytest.mark.parametrize("narrow", ["int8", FP8])
-assert_equal = partial(np.testing.assert_array_equal, strict=True)
-
-
-def draw(shape, narrow="int8", seed=0):
-    if narrow == FP8:
-        return normal(shape, FP8, seed)
-    return np.random.default_rng(seed).integers(-128, 128, shape, np.int8)
-
-
-def sums(x, kernel, **geometry):
-    exact = np.int64 if x.dtype == "int8" else np.float64
-    return oracles.conv(x.astype(exact), kernel.astype(exact), **geometry)
-
-
-def rounded(y, dtype):
-    y = wide(y)
-    if dtype in ("int8", "int32"):
-        return np.clip(np.rint(np.nan_to_num(y)), np.iinfo(dtype).min, np.iinfo(dtype).max)
-    largest = float(jnp.finfo(dtype).max) if dtype in (FP8, "float16") else np.inf
-    return wide(np.clip(y, -largest, largest).astype("float32").astype(dtype))
-
-
-def check_sums(found, expected):
-    if expected.dtype == np.int64:
-        assert found.dtype == "int32"
-        assert_equal(np.asarray(found, np.int64), expected)
-    else:  # Hopper's tensor cores add FP8 products with fewer digits than float32 has.
-        assert found.dtype == "float32"
-        assert_close(found, expected, 2e-3 if jax.default_backend() == "gpu" else None)
 
 
 @skip_auto
@@ -404,8 +372,29 @@ def test_auto_leaves_narrow_groups_to_the_reference(channels, backend):
     assert entry.implementation == backend
 
 
+@pytest.mark.parametrize(
+    ("narrow", "kernel", "backend"),
+    [
+        ("int8", (1, 256, 1024), "native"),
+        ("int8", (1, 512, 128), "cudnn"),
+        ("int8", (9, 64, 64), "native"),
+        ("int8", (9, 128, 64), "cudnn"),
+        ("int8", (1, 64, 60), "cudnn"),
+        (FP8, (1, 512, 128), "native"),
+        (FP8, (1, 512, 1024), "cudnn"),
+    ],
+    ids=str,
+)
+def test_auto_takes_our_kernel_for_short_sums(narrow, kernel, backend):
+    (entry,) = jco.explain(
+        jco.quantized_conv, draw((2, 9, kernel[1]), narrow), draw(kernel, narrow)
+    )
+    assert entry.implementation == backend
+
+
 @eight_bits
-def test_a_first_layer_is_unfolded(narrow):
-    f = partial(jco.quantized_conv, strides=2)
+@pytest.mark.parametrize("backend", ["cudnn", "native"])
+def test_a_first_layer_is_unfolded(narrow, backend):
+    f = partial(jco.quantized_conv, strides=2, implementation=backend)
     text = lower_for_cuda(f, draw((2, 32, 32, 3), narrow), draw((7, 7, 3, 64), narrow))
-    assert [launch["entry"] for launch in launches(text)] == ["unfold"]
+    assert launches(text)[0]["entry"] == "unfold"

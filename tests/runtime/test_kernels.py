@@ -94,9 +94,15 @@ def test_every_kernel_compiles(architecture, dtype, native):
         texts.append(lower_for_cuda(jco.layer_norm, normal((4, 8))))
         attention = partial(jco.dot_product_attention, key_value_seq_lengths=[2])
         texts.append(training_step(attention, *normal((3, 1, 4, 2, 8), "e"), normal((4, 4))))
+    names = {file.stem for file in pathlib.Path(jco.__file__).parent.rglob("*.cu")}
+    if narrow := {80: "int8", 90: "float8_e4m3fn"}.get(architecture):
+        x, w = np.ones((1, 4, 16), narrow), np.ones((3, 16, 16), narrow)
+        texts.append(lower_for_cuda(partial(jco.quantized_conv, residual=x, dtype=narrow), x, w))
+        texts.append(lower_for_cuda(partial(jco.quantized_conv, dtype=dtype), x, w))
+    else:
+        names.remove("quantized_conv")
     found = [launch for text in texts for launch in launches(text)]
-    files = pathlib.Path(jco.__file__).parent.rglob("*.cu")
-    assert {launch["name"] for launch in found} == {file.stem for file in files}
+    assert {launch["name"] for launch in found} == names
     for launch in found:
         report = compile_with_nvrtc(launch["source"], architecture)
         assert f"entry function '{launch['entry']}'" in report

@@ -47,6 +47,7 @@ CONTENTS = {
     library.RNN_TARGET: ["lstm-ragged"],
     library.KERNEL_TARGET: ["max_pool-native", "batch_norm-residual-relu-native"],
     f"{library.GRAPH_TARGET}-eight_bits": ["quantized_conv"],
+    f"{library.KERNEL_TARGET}-eight_bits": ["quantized_conv-native"],
     f"{library.KERNEL_TARGET}-scans": ["linear_recurrence-native", "lstm-ragged-native"],
     f"{library.KERNEL_TARGET}-speech_and_images": [
         "ctc_loss-blank_2-native",

@@ -193,7 +193,17 @@ struct Half {
 struct BFloat16 {
   unsigned short bits;
 };
+struct Float8 {
+  unsigned char bits;
+};
 
+inline int Widen(signed char x) { return x; }
+inline float Widen(Float8 x) {
+  const int exponent = x.bits >> 3 & 15, fraction = x.bits & 7;
+  const float size =
+      (x.bits & 127) == 127 ? NAN : ldexpf(fraction + 8 * !!exponent, max(exponent, 1) - 10);
+  return x.bits >> 7 ? -size : size;
+}
 inline float Widen(BFloat16 x) { return __int_as_float(unsigned(x.bits) << 16); }
 inline float Widen(Half x) {
   const int exponent = x.bits >> 10 & 31, fraction = x.bits & 1023;
@@ -211,6 +221,25 @@ inline unsigned Round(Half, float x) {
   const float size = fminf(fabsf(x), 65536);
   const int exponent = max(size ? ilogbf(size) : -14, -14);
   return !!signbit(x) << 15 | (((exponent + 14) << 10) + int(rintf(ldexpf(size, 10 - exponent))));
+}
+inline unsigned Round(signed char, float x) {
+  return x != x ? 0 : int(rintf(fminf(fmaxf(x, -128), 127))) & 255;
+}
+inline unsigned Round(Float8, float x) {
+  if (x != x) return 0x7f;
+  const float size = fminf(fabsf(x), 448);
+  const int exponent = max(size ? ilogbf(size) : -6, -6);
+  return !!signbit(x) << 7 | (((exponent + 6) << 3) + int(rintf(ldexpf(size, 3 - exponent))));
+}
+template <typename T>
+unsigned NarrowFour(T, const float* x) {
+  unsigned four = 0;
+  for (int i = 0; i < 4; ++i) four |= Round(T(), x[i]) << 8 * i;
+  return four;
+}
+template <typename T>
+void WidenFour(T, float* x, unsigned four) {
+  for (int i = 0; i < 4; ++i) x[i] = Widen(reinterpret_cast<T*>(&four)[i]);
 }
 template <typename T>
 unsigned NarrowPair(T, float low, float high) {

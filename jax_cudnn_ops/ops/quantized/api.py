@@ -26,11 +26,12 @@ from jax_cudnn_ops.ops.common.shapes import broadcasts_to, with_rank
 from jax_cudnn_ops.ops.common.windows import Images, Padding, PerAxis
 from jax_cudnn_ops.ops.convolution import checks
 from jax_cudnn_ops.ops.convolution.reference import Convolution
-from jax_cudnn_ops.ops.quantized import cudnn, primitives
+from jax_cudnn_ops.ops.quantized import cudnn, native, primitives
 from jax_cudnn_ops.ops.quantized.reference import EIGHT_BITS, INT8, INT32, MOST_TERMS, Terms
 
 _OP = "quantized_conv"
-_BACKENDS = (Backend("cudnn", unsupported=cudnn.unsupported, slower=cudnn.slower),)
+_NATIVE = Backend("native", unsupported=native.unsupported, slower=native.slower)
+_CUDNN = Backend("cudnn", unsupported=cudnn.unsupported, slower=cudnn.slower)
 _QUANTIZE_BACKENDS = (
     Backend("cudnn", unsupported=cudnn.unsupported_quantize, slower="XLA does it in one pass too"),
 )
@@ -157,8 +158,11 @@ def quantized_conv(
 def choose_for(
     implementation: str | None, x: Array, kernel: Array, conv: Convolution, dtype: np.dtype
 ) -> Context:
+    """Under an ambient `"native"`, a case that our kernel does not take is an op with none."""
     case = conv, kernel, dtype
-    return choose(_OP, implementation, _BACKENDS, [x, kernel], *case, takes_any_dtype=True)
+    has_kernel = implementation == "native" or not native.unsupported(*case)
+    backends = (_NATIVE, _CUDNN) if has_kernel else (_CUDNN,)
+    return choose(_OP, implementation, backends, [x, kernel], *case, takes_any_dtype=True)
 
 
 @dataclasses.dataclass(frozen=True)

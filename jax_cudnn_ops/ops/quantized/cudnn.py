@@ -1,6 +1,5 @@
 """An eight-bit convolution and all that follows it as one cuDNN graph, and `quantize` as one."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -9,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cudnn_ops.core import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Context, Options, patches
+from jax_cudnn_ops.core import FLOAT16, FLOAT32, FLOAT64, Context, Options, patches
 from jax_cudnn_ops.ops.common import elementwise, windows
 from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
-from jax_cudnn_ops.ops.common.shapes import round_up
-from jax_cudnn_ops.ops.convolution import stem
 from jax_cudnn_ops.ops.convolution.cudnn import INEXACT
 from jax_cudnn_ops.ops.convolution.reference import Convolution
-from jax_cudnn_ops.ops.quantized.reference import EIGHT_BITS, FLOAT8, INT8, INT32, Terms, sum_dtype
+from jax_cudnn_ops.ops.quantized import operands
+from jax_cudnn_ops.ops.quantized.reference import FLOAT8, INT8, INT32, Terms, sum_dtype
 from jax_cudnn_ops.runtime import (
     MAX_BATCH,
     Graph,
@@ -24,33 +22,23 @@ from jax_cudnn_ops.runtime import (
     View,
     check_size,
     custom_call,
-    device,
     map_groups,
     where,
 )
 
-_STORED = (*EIGHT_BITS, BFLOAT16, FLOAT16, FLOAT32)  # What a float32 graph reads and writes.
 _LONGEST_WINDOW = 32
-_TILE, _GROUP_TILE = 16, 4  # Input channels: for the fastest engine, and for any with groups.
 _WORKSPACE = 2**22  # Bytes.
-
-
-def _lacks(dtype: np.dtype) -> str | None:
-    capability = device.target().compute_capability
-    if dtype == FLOAT8 and capability and capability < 8.9:
-        return f"FP8 needs compute capability 8.9, not {capability}"
-    return None
 
 
 def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
     if max(conv.window.shape) > _LONGEST_WINDOW:
         return f"in eight bits, cuDNN takes windows of up to {_LONGEST_WINDOW} places along an axis"
-    return _lacks(w.dtype) or _lacks(dtype) or patches.of_products()
+    return operands.lacks(w.dtype) or operands.lacks(dtype) or patches.of_products()
 
 
 def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
-    if conv.groups > 1 and w.shape[-2] < _GROUP_TILE:
-        return f"cuDNN would pad each group to {_GROUP_TILE} channels"
+    if conv.groups > 1 and w.shape[-2] < operands.GROUP_TILE:
+        return f"cuDNN would pad each group to {operands.GROUP_TILE} channels"
     return None
 
 
@@ -68,15 +56,9 @@ def fused(
     function: Activation,
     dtype: np.dtype,
 ) -> Array | None:
-    if dtype not in _STORED:
+    if dtype not in operands.STORED:
         return None
-    residual = terms.residual if terms.residual is None else _storable(terms.residual)
-    terms = jax.tree.map(lambda a: a.astype(FLOAT32), terms._replace(residual=None))
-    return _convolve(context, x, w, terms._replace(residual=residual), conv, function, dtype)
-
-
-def _storable(x: Array) -> Array:
-    return x if x.dtype in _STORED and not _lacks(x.dtype) else x.astype(FLOAT32)
+    return _convolve(context, x, w, operands.storable_terms(terms), conv, function, dtype)
 
 
 def _convolve(
@@ -92,31 +74,13 @@ def _convolve(
     shape, (leaves, tree) = conv.shape_of("y", dict(x=x, w=w)), jax.tree.flatten(terms)
 
     def call(x: Array, w: Array, *leaves: Array) -> Array:
-        arranged = _arrange(x, w[0], conv)
+        arranged = operands.arrange(x, w[0], conv)
         return _call(context.options, *arranged, jax.tree.unflatten(tree, leaves), function, dtype)
 
-    largest = jax.eval_shape(lambda x, w: _arrange(x, w, conv)[0], x, w).shape
+    largest = jax.eval_shape(lambda x, w: operands.arrange(x, w, conv)[0], x, w).shape
     largest = max(map(math.prod, (largest, shape)))
     limits = dict(shards=context.shards(len(x)), elements=largest, most_rows=MAX_BATCH)
     return map_groups(call, [x, w[None], *leaves], **limits).reshape(shape)
-
-
-def _arrange(x: Array, w: Array, conv: Convolution) -> tuple[Array, Array, Convolution]:
-    """The same convolution, with channels that fill cuDNN's tiles."""
-    if conv.groups == 1 and stem.is_stem(conv.window, w.shape, w.dtype):
-        unfolded = dataclasses.replace(conv, window=stem.unfold_window(conv.window))
-        image = stem.unfold_image(x.view(INT8), conv.window).view(x.dtype)
-        return image, stem.unfold_kernel(w), unfolded
-    channels = w.shape[-2]
-    if missing := round_up(channels, _TILE if conv.groups == 1 else _GROUP_TILE) - channels:
-        grouped = x.reshape(*x.shape[:-1], conv.groups, channels)
-        x = _lengthen(grouped, -1, missing).reshape(*x.shape[:-1], -1)
-        w = _lengthen(w, -2, missing)
-    return x, w, conv
-
-
-def _lengthen(x: Array, axis: int, zeros: int) -> Array:
-    return jnp.pad(x, [(0, zeros * (each == axis % x.ndim)) for each in range(x.ndim)])
 
 
 def _call(
@@ -157,7 +121,7 @@ def _clamp(x: Value, dtype: np.dtype) -> Value:
 
 
 def unsupported_quantize(x: Array, dtype: np.dtype) -> str | None:
-    return "cuDNN's graphs take no float64" if x.dtype == FLOAT64 else _lacks(dtype)
+    return "cuDNN's graphs take no float64" if x.dtype == FLOAT64 else operands.lacks(dtype)
 
 
 def quantize(context: Context, x: Array, scale: Array, *, dtype: np.dtype) -> Array:
@@ -166,5 +130,5 @@ def quantize(context: Context, x: Array, scale: Array, *, dtype: np.dtype) -> Ar
         # With no convolution before it, a store makes NaN of what FP8 cannot hold.
         return _clamp(quotient, dtype) if dtype == FLOAT8 else quotient
 
-    operands = [_storable(x), scale.astype(FLOAT32)]
-    return elementwise.run(context, elementwise.Formula(divide), operands, dtype)
+    inputs = [operands.storable(x), scale.astype(FLOAT32)]
+    return elementwise.run(context, elementwise.Formula(divide), inputs, dtype)

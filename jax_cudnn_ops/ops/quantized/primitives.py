@@ -22,7 +22,7 @@ from jax_cudnn_ops.core import (
 )
 from jax_cudnn_ops.ops.convolution import primitives as floats
 from jax_cudnn_ops.ops.convolution.reference import Convolution, by_role
-from jax_cudnn_ops.ops.quantized import cudnn, reference
+from jax_cudnn_ops.ops.quantized import cudnn, native, reference
 from jax_cudnn_ops.ops.quantized.reference import Terms
 
 
@@ -45,7 +45,11 @@ def _(x: Array, scale: Array, **params: Any) -> Array:
     return quantize(spread(x, *jnp.broadcast_shapes(x.shape[:1], scale.shape[:1])), scale, **params)
 
 
-_sums = AnyDtypeOp("quantized_convolution", reference.sums, [Backend("cudnn", cudnn.sums)])
+_sums = AnyDtypeOp(
+    "quantized_convolution",
+    reference.sums,
+    [Backend("native", native.sums), Backend("cudnn", cudnn.sums)],
+)
 
 
 def _solve(conv: Convolution, known: Mapping[str, Array], context: Context) -> Array:
@@ -75,7 +79,12 @@ def _unfused(
 convolve = AnyDtypeOp(
     "fused_quantized_convolution",
     functools.partial(_unfused, XLA),
-    [Backend("cudnn", cudnn.fused), Backend("cudnn", _unfused)],
+    [
+        Backend("native", native.fused),
+        Backend("cudnn", cudnn.fused),
+        Backend("native", _unfused),
+        Backend("cudnn", _unfused),
+    ],
 )
 """Of `x (N, *sizes, C_in)`, `w (*window, C_in / groups, C_out)` and `Terms`."""
 _has_tangents(convolve, _unfused)

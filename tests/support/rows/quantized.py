@@ -1,4 +1,4 @@
-"""The row of the eight-bit convolution. Its first two inputs only give it integers."""
+"""The rows of the eight-bit convolution. Its first two inputs only give it integers."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,5 +21,9 @@ def expected(x, kernel, scale, bias, residual):
     return np.maximum(sums * scale / 2048 + bias + residual / 2, 0)
 
 
-SHAPES = (4, 5, 3), (3, 3, 2), (2,), (2,), (4, 3, 2)
-ROWS = [Row("quantized_conv", call, expected, SHAPES, slack=2, transformed=True)]
+def row(name, features, backend):
+    shapes = (4, 5, 3), (3, 3, features), (features,), (features,), (4, 3, features)
+    return Row(name, call, expected, shapes, slack=2, transformed=True, backend=backend)
+
+
+ROWS = [row("quantized_conv", 2, "cudnn"), row("quantized_conv-native", 8, "native")]

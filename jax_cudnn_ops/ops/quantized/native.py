@@ -1,0 +1,152 @@
+"""An eight-bit convolution and all that follows it, on the kernel in `quantized_conv.cu`."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_cudnn_ops.core import FLOAT32, Context, UnsupportedError, patches
+from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
+from jax_cudnn_ops.ops.convolution.reference import Convolution
+from jax_cudnn_ops.ops.convolution.tiling import axes_of
+from jax_cudnn_ops.ops.quantized import operands
+from jax_cudnn_ops.ops.quantized.reference import FLOAT8, Terms, sum_dtype
+from jax_cudnn_ops.runtime import custom_call, device, kernels, map_shards
+
+_WARPS, _WARP_PIXELS, _WARP_FEATURES, _LANE_FEATURES = 4, 32, 64, 8
+_STEP = 64  # Products of a sum.
+
+
+def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
+    if conv.groups > 1 or w.shape[-1] % _LANE_FEATURES:
+        return f"our kernel takes one group, whose features are a multiple of {_LANE_FEATURES}"
+    if (capability := device.target().compute_capability) and capability < 8:
+        return f"our kernel needs compute capability 8.0, not {capability}"
+    return operands.lacks(w.dtype) or operands.lacks(dtype) or patches.of_products()
+
+
+def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
+    """cuDNN multiplies faster, but it is slow to finish a sum and wastes work on few channels."""
+    (channels, features), products = w.shape[-2:], math.prod(w.shape[:-1])
+    is_narrow = channels <= 64 or (w.dtype == FLOAT8 and features <= 256 and products == channels)
+    most = 1200 if is_narrow else 256
+    return f"cuDNN is faster on these sums of over {most:,} products" if products > most else None
+
+
+def sums(context: Context, x: Array, w: Array, *, conv: Convolution) -> Array:
+    if conv.groups > 1:  # As `vmap` makes them.
+        one = functools.partial(sums, context, conv=dataclasses.replace(conv, groups=1))
+        groups = (a.reshape(*a.shape[:-1], conv.groups, -1) for a in (x, w))
+        return lax.collapse(jax.vmap(one, -2, -2)(*groups), -2)
+    return _convolve(context, x, w, Terms(), conv, IDENTITY, sum_dtype(x.dtype))
+
+
+def fused(
+    context: Context,
+    x: Array,
+    w: Array,
+    terms: Terms,
+    *,
+    conv: Convolution,
+    function: Activation,
+    dtype: np.dtype,
+) -> Array | None:
+    shape = conv.shape_of("y", dict(x=x, w=w))
+    is_broadcast = terms.residual is not None and terms.residual.shape != shape
+    if dtype not in operands.STORED or is_broadcast:
+        return None
+    return _convolve(context, x, w, operands.storable_terms(terms), conv, function, dtype)
+
+
+def _convolve(
+    context: Context,
+    x: Array,
+    w: Array,
+    terms: Terms,
+    conv: Convolution,
+    function: Activation,
+    dtype: np.dtype,
+) -> Array:
+    leaves, tree = jax.tree.flatten(terms)
+
+    def call(x: Array, w: Array, *leaves: Array) -> Array:
+        arranged = operands.arrange(x, w[0], conv)
+        return _launch(context, *arranged, jax.tree.unflatten(tree, leaves), function, dtype)
+
+    return map_shards(call, [x, w[None], *leaves], shards=context.shards(len(x)))
+
+
+def _pack(w: Array) -> Array:
+    """The filters in the order in which a warp's lanes load them."""
+    w = w.reshape(-1, w.shape[-1])
+    w = operands.lengthen(w, 0, -len(w) % _STEP)
+    w = operands.lengthen(w, 1, -w.shape[1] % _WARP_FEATURES)
+    # Terms: step, lane % 4, product, word, byte. Features: warp, lane // 4, product, word.
+    digits = w.reshape(len(w) // _STEP, 4, 2, 2, 4, -1, 8, 4, 2)
+    return digits.transpose(5, 0, 2, 7, 6, 1, 3, 8, 4).ravel()
+
+
+def _tilings(pixels: int, features: int, steps: int) -> list[dict[str, Any]]:
+    """The blocks and constants of each tiling that is worth timing, the likeliest first."""
+    parts = -(-features // _WARP_FEATURES)
+
+    def tiling(across: int, ahead: int, resident: int) -> dict[str, Any]:
+        blocks = parts // across * -(-pixels // (_WARP_PIXELS * _WARPS // across))
+        ahead = min(ahead, steps)
+        return dict(blocks=blocks, kAcross=across, kAhead=ahead, kResidentBlocks=resident)
+
+    most = math.gcd(parts, _WARPS)
+    found = [tiling(most, 1, 4), tiling(most, 2, 3), tiling(1, 2, 4), tiling(1, 4, 3)]
+    return [each for i, each in enumerate(found) if each not in found[:i]]
+
+
+def _launch(
+    context: Context,
+    x: Array,
+    w: Array,
+    conv: Convolution,
+    terms: Terms,
+    function: Activation,
+    dtype: np.dtype,
+) -> Array:
+    y = ShapeDtypeStruct(conv.shape_of("y", dict(x=x, w=w)), dtype)
+    (*pixels, features), channels = y.shape, x.shape[-1]
+    if max(features, math.prod(w.shape[:-1])) >= 2**24:
+        raise UnsupportedError("the kernel takes under 2^24 features, and products in a sum")
+    axes = axes_of(conv.window, is_transposed=False)
+    # Offsets are worked out for the padding too, though nothing is read there.
+    reaches = [a.size + abs(a.padding) + a.outputs * a.stride + a.window * a.dilation for a in axes]
+    farthest = x.size + 3 * math.prod(reaches) * channels
+    depth, height, width = (f"Axis<{', '.join(map(str, axis[:-1]))}>" for axis in axes)
+    first, *others = _tilings(math.prod(pixels), features, -(-w.size // features // _STEP))
+    is_timed = custom_call.is_worth_timing(context.options, max(x.size, y.size))
+    counts = Terms(*(0 if term is None else term.size for term in terms))
+    return kernels.launch(
+        "ops/quantized/quantized_conv",
+        [x, _pack(w), *terms],
+        [y],
+        threads=32 * _WARPS,
+        tilings=others if is_timed else (),
+        T=x.dtype,
+        Sum=sum_dtype(x.dtype),
+        Residual=FLOAT32 if terms.residual is None else terms.residual.dtype,
+        Result=dtype,
+        Index=kernels.index_type(farthest, y.size),
+        Z=depth,
+        Y=height,
+        X=width,
+        kBatch=len(x),
+        kChannels=channels,
+        kFeatures=features,
+        kScales=counts.scale,
+        kBiases=counts.bias,
+        kResidualScales=counts.residual_scale,
+        kHasResidual=terms.residual is not None,
+        kActivation=kernels.enumerator("Activation", function.kind),
+        kCoef=function.coef,
+        **first,
+    )[0]
