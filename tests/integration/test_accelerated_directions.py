@@ -68,6 +68,23 @@ def test_opposed_directions_share_each_kernel():
     check(jco.accelerate(stack), stack, INPUTS, count=4)
 
 
+@pytest.mark.usefixtures("without_tf32")
+def test_a_direction_with_no_tangent_meets_no_infinite_slope():
+    def size(y):
+        return jnp.sqrt(y * y)
+
+    def f(x, w, v):
+        return direction(0 * x, w, False, size) + direction(x, v, True, size)
+
+    def tangent(f, x, w, v):
+        return jax.jvp(partial(f, x, w), [v], [v])[1]
+
+    assert replaced(f, *INPUTS) == ["scan"]
+    found, expected = (jax.jit(partial(tangent, g))(*INPUTS) for g in (jco.accelerate(f), f))
+    assert np.isfinite(found).all()
+    assert_close(found, expected, 4e-5)
+
+
 NEAR_MISSES = {
     "dependent": lambda x, w, v: (y := direction(x, w)) + direction(y, v),
     "another length": lambda x, w, v: jnp.concatenate([direction(x, w), direction(x[1:], v)]),
@@ -75,6 +92,7 @@ NEAR_MISSES = {
     "another custom_jvp": partial(opposed, activations=(leaky(1.0), leaky(0.5))),
     "another custom_vjp": partial(opposed, activations=(clipped(1.0), clipped(0.5))),
     "a target network": lambda x, w, v: direction(x, w) + lax.stop_gradient(direction(x, v)),
+    "a cast to integers": lambda x, w, v: direction(x, w).astype(int).astype("f") + direction(x, v),
     "an effect between": with_a_print,
     "a large constant": with_a_table,
     "an unread output": with_two_outputs,
