@@ -44,7 +44,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
             with frameworks.sharing(before, outer):
                 return [x for x in Snapshot([g(*given, **named)]) if is_tracer_of(inner, x)]
         finally:
-            before.undo(inner)
+            before.undo(inner, frameworks.models(before))
 
     records = trace_with_records(call, *arrays)
     # JAX and Flax may trace a loop's body twice, and drop the first trace.

@@ -96,11 +96,11 @@ class Snapshot:
                     places.append((holder, key, new))
         return functools.partial(_fill, places, by_id)
 
-    def undo(self, trace: Any) -> bool:
+    def undo(self, trace: Any, wholes: Iterable[set[int]]) -> bool:
         """Resets each object that has taken a tracer of `trace`, or as NNX's do, `trace` itself.
 
-        The attributes of the objects that hold those are reset too, as they may say that a part
-        has been built. Returns whether all is as it was then.
+        Each of `wholes` has the ids of objects that are reset together. Returns whether all is as
+        it was then.
         """
         known, changes, tainted = set(map(id, self)), [], set()
         for holder, old in self._found:
@@ -113,7 +113,7 @@ class Snapshot:
                 if any(type(x) is _Hole or x is trace or is_tracer_of(trace, x) for x in added):
                     tainted.add(id(holder))
         if 0 < len(tainted) < len(changes):
-            tainted |= self._attributes_above(tainted)
+            tainted.update(*(whole for whole in wholes if whole & tainted))
         is_as_it_was = not any(_is_stream(type(x)) for x in self)
         for holder, old, keys in changes:
             if id(holder) not in tainted or _is_sealed(type(holder)):
@@ -125,20 +125,6 @@ class Snapshot:
                 for key in keys:
                     _write(holder, key, old.get(key, _MISSING))
         return is_as_it_was
-
-    def _attributes_above(self, ids: Iterable[int]) -> set[int]:
-        """The ids of the `__dict__` of each object that led to one of these through its data."""
-        holders, attributes = collections.defaultdict(list), set[int]()
-        for holder, contents in self._found:
-            own = [x for x in _links(holder) if type(x) is dict]
-            attributes.update(map(id, own))
-            for x in (*contents.values(), *own):
-                holders[id(x)].append(id(holder))
-        above, pending = set(), list(ids)
-        while pending:
-            above.add(x := pending.pop())
-            pending += holders.pop(x, ())
-        return above & attributes
 
 
 def is_tracer_of(trace: Any, x: Any) -> bool:

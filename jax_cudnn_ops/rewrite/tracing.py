@@ -108,7 +108,8 @@ class _Call:
 
     def undo(self) -> bool:
         self._result.clear()
-        return self._before.undo(self._inner()) and self._random_states == _random_states()
+        is_as_it_was = self._before.undo(self._inner(), frameworks.models(self._before))
+        return is_as_it_was and self._random_states == _random_states()
 
 
 def _random_states() -> bytes:

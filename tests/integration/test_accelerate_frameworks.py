@@ -417,6 +417,21 @@ def test_explain_takes_back_a_lazy_layer_with_its_flag(has_weights):
     assert_close(model(X), Lazy()(X))
 
 
+def test_explain_leaves_alone_the_object_that_holds_a_model():
+    class Owner:
+        def __init__(self):
+            self.model, self.calls = nnx.BatchNorm(8, rngs=nnx.Rngs(0)), 0
+
+        def run(self, x):
+            self.calls += 1
+            return self.model(x)
+
+    owner = Owner()
+    jco.explain(lambda x: owner.run(x), X)
+    assert owner.calls == 1
+    assert not owner.model.mean[...].any()
+
+
 @pytest.mark.every_case
 @pytest.mark.parametrize(
     ("base", "jit"), [(nnx.Module, nnx.jit), (eqx.Module, eqx.filter_jit), (eqx.Module, jax.jit)]

@@ -41,6 +41,12 @@ def sharing(objects: Iterable[Any], outer: Any) -> contextlib.AbstractContextMan
     return nnx.sharing(objects, outer) if nnx else contextlib.nullcontext()
 
 
+def models(objects: Iterable[Any]) -> Iterable[set[int]]:
+    """For each model that may build itself in a call, the ids of the containers that make it up."""
+    nnx = support("flax.nnx")
+    return nnx.models(objects) if nnx else ()
+
+
 def ambient_state() -> list[Any]:
     """The thread-local objects where frameworks keep the variables of the model being run."""
     return [namespace.get(name) for namespace, name in _thread_locals(len(sys.modules))]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+from flax import nnx
 from flax.nnx.tracers import TraceState
 from jax.extend.core import get_opaque_trace_state, set_current_trace
 
@@ -50,6 +51,25 @@ def hand_over(objects: Iterable[Any], outer: jax.core.Trace) -> None:
             if state.jax_trace == inner:
                 state.__class__ = TraceState
                 TraceState.__init__(state)
+
+
+def models(objects: Iterable[Any]) -> Iterator[set[int]]:
+    """A layer may lie in another container than the flag that says that it has been built."""
+    seen: set[int] = set()
+    for root in (x for x in objects if issubclass(type(x), nnx.Module) and id(x) not in seen):
+        parts, pending = set(), [root]
+        while pending:
+            if id(x := pending.pop()) in parts:
+                continue
+            if issubclass(type(x), nnx.Module):
+                pending.append(vars(x))
+            elif type(x) in (dict, list, tuple):
+                pending += x.values() if type(x) is dict else x
+            else:
+                continue
+            parts.add(id(x))
+        seen |= parts
+        yield parts
 
 
 def _states(objects: Iterable[Any]) -> list[TraceState]:
