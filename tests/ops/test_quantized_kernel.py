@@ -74,10 +74,11 @@ def test_a_sum_that_float32_cannot_hold():
 
 def test_64_bit_indices(monkeypatch):
     monkeypatch.setattr(kernels, "_NARROW_INDICES", 0)
-    x, kernel = draw((2, 5, 11, 16)), draw((3, 2, 16, 8))
-    f = partial(jco.quantized_conv, padding=1)
-    assert "using Index = long long" in lower_for_cuda(f, x, kernel)
-    check_sums(on_kernel(f, x, kernel), sums(x, kernel, padding=1))
+    x, kernel, geometry = draw((2, 9, 11, 3)), draw((7, 7, 3, 8)), dict(padding=1, strides=2)
+    f = partial(jco.quantized_conv, **geometry)
+    unfold, product = launches(lower_for_cuda(f, x, kernel))
+    assert all("using Index = long long" in each["source"] for each in (unfold, product))
+    check_sums(on_kernel(f, x, kernel), sums(x, kernel, **geometry))
 
 
 @eight_bits

@@ -42,12 +42,14 @@ def unfolded_shape(image: Shape, window: Window) -> Shape:
 def unfold_image(x: Array, window: Window) -> Array:
     *lines, width, channels = x.shape
     y = ShapeDtypeStruct(unfolded_shape(x.shape, window), x.dtype)
+    threads = y.size * x.itemsize // 16
     return kernels.launch(
         "ops/convolution/unfold",
         [x],
         [y],
-        blocks=kernels.count_blocks(y.size * x.itemsize // 16),
+        blocks=kernels.count_blocks(threads),
         T=x.dtype,
+        Index=kernels.index_type(threads),
         kLines=math.prod(lines),
         kLength=width * channels,
         kWindow=window.shape[1] * channels,

@@ -2,15 +2,15 @@
 // last, a window's elements are adjacent in the row.
 #include "runtime/common.cuh"
 
-// T; kLines (all rows); in elements: kLength (a row), kWindow, kStride, kLow (the padding);
+// T, Index; kLines (all rows); in elements: kLength (a row), kWindow, kStride, kLow (the padding);
 // kWindows (in a row), kChannels (of the result), kThreads
 #include "constants"
 
 constexpr int kWidth = 16 / sizeof(T);
 
 extern "C" __global__ void __launch_bounds__(kThreads) unfold(Tensor<const T> x, Tensor<T> y) {
-  const int thread = blockIdx.x * kThreads + threadIdx.x;
-  int line = thread;
+  const Index thread = Index(blockIdx.x) * kThreads + threadIdx.x;
+  Index line = thread;
   const int channel = TakeDigit<kChannels / kWidth>(line) * kWidth;
   const int first = TakeDigit<kWindows>(line) * kStride - kLow + channel;
   if (line >= kLines) return;
