@@ -30,8 +30,8 @@ class Operands(NamedTuple):
 class SlidingWindow(NamedTuple):
     """Query `i` reaches the keys from `i - left` to `i + right`. None is no bound."""
 
-    left: int | None = None
-    right: int | None = None
+    left: int | None
+    right: int | None
 
 
 class Hooks(NamedTuple):

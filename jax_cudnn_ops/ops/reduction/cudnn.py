@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn_ops.core import FLOAT32, FLOAT64, Context, Options
-from jax_cudnn_ops.ops.common.shapes import can_align, collapse, kept, with_size
+from jax_cudnn_ops.ops.common.shapes import can_align, collapse, kept, round_up, with_size
 from jax_cudnn_ops.ops.reduction import matmul, reference
 from jax_cudnn_ops.runtime import View, custom_call, legacy, map_groups
 from jax_cudnn_ops.runtime.graph import Graph, Value, extreme, where
@@ -135,7 +135,7 @@ def _combine_slices(kind: str, options: Options, x: Array) -> tuple[Array, int]:
     outer, length, inner = x.shape
     rows = -(-length // _SLICES)
     if rows > 8:
-        rows += -rows % (8 // math.gcd(inner, 8))  # Keeps the slices aligned for wide loads.
+        rows = round_up(rows, 8 // math.gcd(inner, 8))  # Keeps the slices aligned for wide loads.
     dims, strides = (1, outer, rows * inner), (x.size, length * inner, 1)
     graph = Graph(*(View(0, dims, strides, i * rows * inner) for i in range(length // rows)))
     steps = graph.store(_formula(kind, graph.inputs), View.packed(1, dims), options)
