@@ -38,6 +38,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   });
 
   ChannelSums& shared = SharedMemory<ChannelSums>();
-  SumOverRows(shared, 0, sums, products);
+  SumOverRows(shared, sums, products);
   Report(shared, gradient_sums, product_sums);
 }

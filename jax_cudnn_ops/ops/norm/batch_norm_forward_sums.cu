@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 
   Channels ones, totals;
   for (int i = 0; i < kWidth; ++i) ones[i] = count[i], totals[i] = ones[i] * own[i] + sums[i];
-  SumOverRows(shared, 0, ones, totals);
+  SumOverRows(shared, ones, totals);
   for (int i = threadIdx.x; i < kTileChannels; i += kThreads) {
     shared.sums[1][i] /= max(shared.sums[0][i], Wide(1));
   }
@@ -43,6 +43,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     squares[i] += move * (2 * sums[i] + ones[i] * move);
     sums[i] += ones[i] * move;
   }
-  SumOverRows(shared, 0, sums, squares);
+  SumOverRows(shared, sums, squares);
   Report(shared, distances, squared_distances);
 }

@@ -20,19 +20,18 @@ struct ChannelSums {
   Wide sums[2][kTileChannels];
 };
 
-// Leaves in `shared.sums`, from `first` on, each channel's sum of the rows' terms. All threads call
-// it.
+// Leaves in `shared.sums` each channel's sum of the rows' terms. All threads call it.
 template <typename... Terms>
-void SumOverRows(ChannelSums& shared, int first, const Terms&... terms) {
-  int which = first;
+void SumOverRows(ChannelSums& shared, const Terms&... terms) {
+  int which = 0;
   if (HasRow()) (Store(&shared.terms[which++][Row()][Column()], Pack<Wide>(terms)), ...);
   __syncthreads();
   for (int i = threadIdx.x; i < sizeof...(terms) * kTileChannels; i += kThreads) {
     Wide sum = 0;
 #pragma unroll 8
     for (int row = 0; row < kRows; ++row)
-      sum += shared.terms[first + i / kTileChannels][row][i % kTileChannels];
-    shared.sums[first + i / kTileChannels][i % kTileChannels] = sum;
+      sum += shared.terms[i / kTileChannels][row][i % kTileChannels];
+    shared.sums[i / kTileChannels][i % kTileChannels] = sum;
   }
   __syncthreads();
 }
