@@ -83,7 +83,7 @@ def _is_same(*bodies: ClosedJaxpr) -> bool:
 
 def _run(*operands: Array, loop: Loop, are_opposed: bool) -> Any:
     half = len(operands) // 2
-    return _side_by_side(loop, are_opposed, *map(loop.operands, (operands[:half], operands[half:])))
+    return _both(loop, are_opposed, *map(loop.operands, (operands[:half], operands[half:])))
 
 
 def _scan(loop: Loop, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
@@ -91,7 +91,6 @@ def _scan(loop: Loop, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays,
     return api.scan(step, init, xs, loop.length, loop.reverse, loop.unroll)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _side_by_side(loop: Loop, are_opposed: bool, first: Any, second: Any) -> Any:
     def turned(sequences: Arrays) -> Arrays:
         return [x[::-1] if are_opposed else x for x in sequences]
@@ -103,7 +102,10 @@ def _side_by_side(loop: Loop, are_opposed: bool, first: Any, second: Any) -> Any
     return found, (carry, turned(ys))
 
 
-@functools.partial(_side_by_side.defjvp, symbolic_zeros=True)
+_both = jax.custom_jvp(_side_by_side, nondiff_argnums=(0, 1))
+
+
+@functools.partial(_both.defjvp, symbolic_zeros=True)
 def _(loop: Loop, are_opposed: bool, operands: Any, tangents: Any) -> Any:
     """Stacking would write out a tangent of zero, which could meet an infinity."""
 
@@ -113,5 +115,5 @@ def _(loop: Loop, are_opposed: bool, operands: Any, tangents: Any) -> Any:
 
     tangents = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
     one, other = map(moving_leaves, operands, tangents)
-    together = functools.partial(_side_by_side.fun, loop, are_opposed)
+    together = functools.partial(_side_by_side, loop, are_opposed)
     return jvp_of(together if one == other else apart, operands, tangents)
