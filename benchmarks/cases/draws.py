@@ -158,14 +158,8 @@ def row_norm(dice: Dice) -> Layer:
 def group_norm(dice: Dice) -> Layer:
     x = dice.images(dice.pick(2, 2, 3), bands=(32, 64, 128, 256, 320, 512))
     groups, after = dice.pick(8, 32, 32, x[-1]), dice.pick("identity", "silu")
-    plain = norm.flax(linen.GroupNorm, num_groups=groups)
-    return Layer(
-        label("group_norm", after, x, groups),
-        [x],
-        [x[-1:]] * 2,
-        lambda x, *parameters: jco.group_norm(x, groups, *parameters, activation=after),
-        lambda *inputs: getattr(jax.nn, after)(plain(*inputs)),
-    )
+    layer = norm.group_norm("", after, x, groups)
+    return dataclasses.replace(layer, name=label("group_norm", after, x, groups))
 
 
 def other_layer(dice: Dice) -> Layer:

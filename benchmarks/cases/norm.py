@@ -80,17 +80,21 @@ def row_norm(name: str, rows: int, size: int) -> Layer:
     )
 
 
-def group_norm(name: str, activation: str | None, shape: Shape = (16, 128, 128, 256)) -> Layer:
+def group_norm(
+    name: str, activation: str | None, shape: Shape = (16, 128, 128, 256), groups: int = 32
+) -> Layer:
+    plain = flax(linen.GroupNorm, num_groups=groups)
+
     def in_torch(x, *parameters):
-        y = functional.group_norm(x, 32, *(p.to(x.dtype) for p in parameters), 1e-6)
+        y = functional.group_norm(x, groups, *(p.to(x.dtype) for p in parameters), 1e-6)
         return getattr(functional, activation)(y) if activation else y
 
     return Layer(
         f"group_norm/{name}",
         [shape],
         [shape[-1:]] * 2,
-        lambda x, *parameters: jco.group_norm(x, 32, *parameters, activation=activation),
-        lambda *inputs: getattr(jax.nn, activation or "identity")(flax(linen.GroupNorm)(*inputs)),
+        lambda x, *parameters: jco.group_norm(x, groups, *parameters, activation=activation),
+        lambda *inputs: getattr(jax.nn, activation or "identity")(plain(*inputs)),
         in_torch,
         "first",
         reads=2,
