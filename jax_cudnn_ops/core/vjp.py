@@ -49,8 +49,7 @@ class CustomVjp:
         backward: `(context, saved, cotangents, **params)` gives a gradient for each operand. One
             that is not wanted may be None.
         residuals: `(operands, results, **params)` gives them in `jax.numpy`. A pullback that was
-            made on another platform hands those to `backward`.
-        residual_axis: their batch axis.
+            made on another platform hands those to `backward`. Their batch axis is the first.
         takes_addend: `(*operands)` says whether `backward` would add `Saved.addend` to the first
             cotangent, which saves a pass over memory.
         like: as for an `Op`.
@@ -64,7 +63,6 @@ class CustomVjp:
     forward: Rule
     backward: Rule
     residuals: Rule = lambda *_, **__: None
-    residual_axis: int = 0
     takes_addend: Rule | None = None
     like: Rule | None = None
     sees_operand: bool = False
@@ -104,7 +102,7 @@ class CustomVjp:
 
     def _forward_by_shards(self, context: Context, *operands: Any, **params: Any) -> Any:
         axes = params.pop("axes")
-        axes = axes._replace(results=(axes.results, self.residual_axis))
+        axes = axes._replace(results=(axes.results, 0))
         return _by_shards(self._run_forward, context, operands, axes, **params)
 
     def _run_forward(self, context: Context, *operands: Any, training: bool, **params: Any) -> Any:
@@ -135,7 +133,7 @@ class CustomVjp:
         tree: Any = jax.tree.structure(saved.operands)
         of_leaves = tree.flatten_up_to(map_axes(lambda _, a: a, axes.operands, saved.operands))
         axes = axes._replace(
-            operands=(Saved(axes.operands, axes.results, self.residual_axis), axes.results),
+            operands=(Saved(axes.operands, axes.results, 0), axes.results),
             results=tuple(itertools.compress(of_leaves, params["moving"])),
         )
         return _by_shards(self._run_backward, context, (saved, cotangents), axes, **params)
