@@ -15,6 +15,7 @@ from support.harness import (
     check_against_the_reference,
     launches,
     lower_for_cuda,
+    lowered_on,
     normal,
     programs,
     steps,
@@ -68,10 +69,6 @@ def training_step(row, dtype):
 
 def is_backward(launch):
     return launch["name"].endswith("_backward") or "kIsReversed = true" in launch["source"]
-
-
-def lowered_on(f, *args):
-    return {target.split("_")[0] for target in targets(lower_for_cuda(f, *args))} or {"xla"}
 
 
 @each_kernel

@@ -7,9 +7,9 @@ import pytest
 from support.harness import (
     TOLERANCES,
     assert_close,
-    lower_for_cuda,
     normal,
     targets,
+    training_step,
     value_and_pullback,
 )
 from support.rows import BY_NAME
@@ -40,12 +40,11 @@ def saving(f, op):
 
 def check_calls(f, op, inputs):
     def calls(g):
-        return len(targets(lower_for_cuda(partial(value_and_pullback, g), inputs, y)))
+        return len(targets(training_step(g, *inputs)))
 
     def squared(*xs):  # Its gradient needs the op's result.
         return f(*xs) ** 2
 
-    y = jax.eval_shape(f, *inputs)
     assert calls(saving(squared, op)) == calls(squared) < calls(saving(squared, "another_op"))
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from jax import lax
-from support.harness import lower_for_cuda, targets, value_and_pullback
+from support.harness import lower_for_cuda, lowered_on, targets, value_and_pullback
 
 import jax_cudnn_ops as jco
 
@@ -103,8 +103,7 @@ def check(f, inputs, forward, training):
     step = partial(value_and_pullback, f), inputs, jax.eval_shape(f, *inputs)
     for call, taken in [((f, *inputs), forward), (step, training)]:
         assert [entry.implementation for entry in jco.explain(*call)] == [taken]
-        found = {target.split("_")[0] for target in targets(lower_for_cuda(*call))}
-        assert taken in (found or {"xla"})
+        assert taken in lowered_on(*call)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -15,6 +15,7 @@ from support.harness import (
     lower_for_cuda,
     normal,
     targets,
+    training_step,
     value_and_pullback,
 )
 from support.rows.band import join
@@ -133,10 +134,7 @@ def test_equal_norms_are_judged_apart(op, any_size):
     def f(x):
         return NORMS[op](2 * x) + NORMS[op](x) + NORMS[op](-x)
 
-    counts = (
-        len(targets(lower_for_cuda(partial(value_and_pullback, g), [X], X))) for g in (f, NORMS[op])
-    )
-    assert len(set(counts)) == 1
+    assert len(targets(training_step(f, X))) == len(targets(training_step(NORMS[op], X)))
     check_against_the_reference(f, [X], 1e-4)
 
 
@@ -144,7 +142,7 @@ def test_equal_norms_are_judged_apart(op, any_size):
 def test_a_kernel_takes_the_residuals_of_the_reference(op, any_size):
     """The backward pass of an inner function cannot see what the forward pass took."""
     f = jax.jit(lambda x: NORMS[op](2 * x + 100))
-    found = launches(lower_for_cuda(partial(value_and_pullback, f), [X], X))
+    found = launches(training_step(f, X))
     assert {"backward" in launch["name"] for launch in found} == {True}
     check_against_the_reference(f, [X], 1e-4)
 
@@ -174,8 +172,6 @@ def test_a_convolution_left_to_xla_is_the_plain_program():
         return jax.nn.relu(y + bias)
 
     inputs = [normal(shape) for shape in [(2, 9, 8), (3, 8, 8), (8,)]]
-    ours, theirs = (
-        lower_for_cuda(partial(value_and_pullback, f), inputs, inputs[0])
-        for f in (partial(jco.conv, activation="relu"), plain)
+    assert training_step(partial(jco.conv, activation="relu"), *inputs) == training_step(
+        plain, *inputs
     )
-    assert ours == theirs

@@ -58,13 +58,13 @@ def test_ambient_native_means_auto():
 
 def test_explain_reaches_into_transformations():
     @jax.jit
-    def loss(params, x, op):
+    def loss(params, x):
         add = partial(jco.band_bias, bias=params["bias"], implementation="cudnn")
         return jco.reduce(jax.vmap(add)(x), "max")
 
     def f(params, x, op):
         assert op == "a static argument"
-        return jax.grad(loss)(params, x, 0)
+        return jax.grad(loss)(params, x)
 
     arguments = ({"bias": x[0, 0]}, jax.ShapeDtypeStruct(x.shape, x.dtype), "a static argument")
     for _ in range(2):  # The second time, jit has the function in its cache.

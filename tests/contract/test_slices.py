@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import pytest
 from jax import lax
-from support.harness import assert_close, lower_for_cuda, normal, targets
+from support.harness import assert_close, lower_for_cuda, normal, on_both_backends, targets
 
 import jax_cudnn_ops as jco
 
@@ -27,7 +27,7 @@ PROGRAMS = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize("implementation", ["cudnn", "native"], indirect=True)
+@on_both_backends
 def test_a_call_has_its_own_buffers(name, implementation):
     x = normal((129, 4999, 3))
     with jco.options(implementation="xla"):

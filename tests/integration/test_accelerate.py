@@ -19,6 +19,7 @@ from support.harness import (
     check_accelerated,
     lower_for_cuda,
     normal,
+    on_both_backends,
     replaced,
     run_python,
     targets,
@@ -223,7 +224,7 @@ def test_the_rest_stays_exactly_as_it_was(f):
     assert lower_for_cuda(jco.accelerate(f), X, W) == lower_for_cuda(f, X, W)
 
 
-@pytest.mark.parametrize("implementation", ["cudnn", "native"], indirect=True)
+@on_both_backends
 def test_a_depthwise_step_in_two_dimensions_is_replaced(implementation):
     x, w = X.reshape(4, 3, 2, 8), W[:, :2, None]
     f = partial(
@@ -253,6 +254,8 @@ def test_options_apply():
 def test_what_the_gpu_refuses_stays(monkeypatch):
     monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", lambda program: "no engine")
     assert replaced(block, X[:3, :5], W) == []
+    check_accelerated(block, (X[:3, :5], W), [])
+    assert "jax_cudnn_ops_max_pool" not in str(jax.make_jaxpr(jco.accelerate(block))(X[:3, :5], W))
 
 
 def test_symbolic_shapes_stay():

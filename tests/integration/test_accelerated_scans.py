@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import rnn
 from support.bodies import BODIES, check, with_gradients
 from support.cells import CELLS
-from support.harness import assert_close, kernels, normal
+from support.harness import assert_close, kernels, normal, on_gpu
 
 import jax_cudnn_ops as jco
 
@@ -22,9 +22,7 @@ ON_A_CPU = [
 ]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.gpu] * (n not in ON_A_CPU)) for n in CELLS]
-)
+@pytest.mark.parametrize("name", [n if n in ON_A_CPU else on_gpu(n) for n in CELLS])
 def test_a_frameworks_scan(name, request):
     if name.startswith("keras"):
         request.getfixturevalue("keras")
@@ -32,9 +30,7 @@ def test_a_frameworks_scan(name, request):
     check(jco.accelerate(f), f, inputs)
 
 
-@pytest.mark.parametrize(
-    "name", ["linen-gru", *(pytest.param(n, marks=pytest.mark.gpu) for n in ON_A_CPU[:5])]
-)
+@pytest.mark.parametrize("name", ["linen-gru", *map(on_gpu, ON_A_CPU[:5])])
 def test_a_gradient_inside(name):
     """JAX's own backward scan carries the weights' gradients."""
     f, inputs = CELLS[name]()
@@ -81,7 +77,7 @@ def test_a_scan_inside_a_training_loop():
 @pytest.mark.cpu
 @pytest.mark.parametrize("how", ["shard_map", "explicit"])
 def test_on_a_mesh(how):
-    f, inputs = BODIES["exponential_gates"](lax.scan, batch=4)
+    _, inputs = BODIES["exponential_gates"](lax.scan, batch=4)
     specs = [jax.P(None, "data"), *[jax.P()] * 3]
 
     def cell(x, w, u, bias):

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from support.harness import (
     ROOT,
     assert_close,
-    launches,
+    kernels,
     lower_for_cuda,
     normal,
     run_python,
@@ -209,8 +209,7 @@ def test_each_unit_of_the_int8_resnet_is_one_kernel(emulated, monkeypatch):
     model.eval()
     quantized, call = jax.jit(Int8ResNet)(model, images), jax.jit(lambda model, x: model(x))
     assert_close(call(quantized, images), call(model, images), 3e-2)
-    names = Counter(each["name"] for each in launches(lower_for_cuda(call, quantized, images)))
-    assert names == dict(quantized_conv=5, unfold=1)
+    assert Counter(kernels(call, quantized, images)) == dict(quantized_conv=5, unfold=1)
 
 
 @pytest.mark.gpu

@@ -19,6 +19,7 @@ from support.harness import (
     assert_close,
     lower_for_cuda,
     normal,
+    on_gpu,
     run_python,
     steps,
     targets,
@@ -293,7 +294,7 @@ def test_band_bias(axis):
         assert len(targets(lower_for_cuda(lambda layer: layer(x), layer))) == 1
 
 
-@pytest.mark.parametrize("name", [pytest.param("LSTM", marks=pytest.mark.gpu), "GRU"])
+@pytest.mark.parametrize("name", [on_gpu("LSTM"), "GRU"])
 def test_nnx_recurrent_layers(name):
     sizes = dict(num_layers=2, bidirectional=True)
     layer = getattr(jco.nnx, name)(8, 6, dropout_rate=0.5, rngs=nnx.Rngs(0), **sizes)

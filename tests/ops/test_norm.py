@@ -19,9 +19,11 @@ from support.harness import (
     launches,
     lower_for_cuda,
     normal,
+    on_gpu,
     skip_auto,
     steps,
     targets,
+    training_step,
     value_and_pullback,
     wide,
     with_native,
@@ -63,9 +65,7 @@ def test_the_variance_is_stable(kind, implementation):
 @pytest.mark.parametrize("kind", CENTRED)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("implementation", ["xla", "auto"], indirect=True)
-@pytest.mark.parametrize(
-    "shape", [(7, 33, 64), pytest.param((32, 3000, 768), marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("shape", [(7, 33, 64), on_gpu((32, 3000, 768))])
 def test_constant_data_gives_zero(kind, dtype, implementation, shape, emulated):
     f, _ = CENTRED[kind]
     for value in (1000.1, 1004.7, -999.3, *[3e18] * (implementation == "xla")):
@@ -297,15 +297,10 @@ def check_twice(f, inputs, tolerance):
         ((2, 333, 7), 7, "float32"),
         ((5, 320), 32, "bfloat16"),
         ((1, 3, 1024), 1, "float32"),
-        *(
-            pytest.param(*case, marks=pytest.mark.gpu)
-            for case in [
-                ((5, 127, 129, 256), 32, "bfloat16"),
-                ((2, 64, 64, 320), 32, "float32"),
-                ((1, 1_000_003, 6), 2, "float32"),
-                ((70_001, 5, 8), 2, "float16"),
-            ]
-        ),
+        on_gpu((5, 127, 129, 256), 32, "bfloat16"),
+        on_gpu((2, 64, 64, 320), 32, "float32"),
+        on_gpu((1, 1_000_003, 6), 2, "float32"),
+        on_gpu((70_001, 5, 8), 2, "float16"),
     ],
 )
 def test_our_group_norm_on_odd_sizes(shape, groups, dtype, native):
@@ -316,10 +311,7 @@ def test_our_group_norm_on_odd_sizes(shape, groups, dtype, native):
     check_twice(f, inputs, max(TOLERANCES[dtype], 2e-4))
 
 
-@pytest.mark.parametrize(
-    ("multiprocessors", "pixels"),
-    [(1, 1801), pytest.param(1000, 500_001, marks=pytest.mark.gpu)],
-)
+@pytest.mark.parametrize(("multiprocessors", "pixels"), [(1, 1801), on_gpu(1000, 500_001)])
 def test_our_group_norm_on_another_gpu(multiprocessors, pixels, native, monkeypatch):
     """On a small one a slice outgrows the registers. The blocks of a large one cannot all run."""
     gpu = dataclasses.replace(device.attached(), multiprocessors=multiprocessors)
@@ -343,15 +335,10 @@ def test_our_group_norm_keeps_the_slices_of_mapped_calls_apart(native):
     [
         ((3, 211, 264), "relu", "bfloat16"),  # The last tile is short along both axes.
         ((700, 3), "silu", "float16"),
-        *(
-            pytest.param(*case, marks=pytest.mark.gpu)
-            for case in [
-                ((600, 2, 2200), None, "float32"),  # A block takes several tiles.
-                ((33, 57, 55, 256), "relu", "bfloat16"),
-                ((1_000_003, 8), None, "float32"),
-                ((16, 140_008), None, "float32"),
-            ]
-        ),
+        on_gpu((600, 2, 2200), None, "float32"),  # A block takes several tiles.
+        on_gpu((33, 57, 55, 256), "relu", "bfloat16"),
+        on_gpu((1_000_003, 8), None, "float32"),
+        on_gpu((16, 140_008), None, "float32"),
     ],
 )
 def test_our_batch_norm_on_odd_sizes(shape, activation, dtype, native):
@@ -388,7 +375,7 @@ def test_our_batch_norm_adds_the_cotangents_of_two_users(mapped, is_refused, emu
     inputs = [normal(shape, "float16"), normal((2, 16)[not mapped :]), normal(shape, "float16", 1)]
     if is_refused:
         monkeypatch.setattr("jax_cudnn_ops.runtime.library.refusal", lambda text: "no room")
-    text = lower_for_cuda(partial(value_and_pullback, f), inputs, jax.eval_shape(f, *inputs))
+    text = training_step(f, *inputs)
     assert ("kHasAddend = true" in text) != is_refused
     check_against_the_reference(f, inputs, 2 * TOLERANCES["float16"])
 

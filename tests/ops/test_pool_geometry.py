@@ -11,12 +11,12 @@ from contract.test_pullbacks import check_moved
 from support import oracles
 from support.harness import (
     assert_close,
+    both_passes,
     check_against_the_reference,
     lower_for_cuda,
     normal,
     on_gpu,
     targets,
-    value_and_pullback,
     wide,
     with_native,
     without_cudnn,
@@ -30,10 +30,6 @@ inf, nan = np.inf, np.nan
 ADAPTIVE = {"max": jco.adaptive_max_pool, "avg": jco.adaptive_avg_pool}
 
 
-def both_passes(f, x, dy):
-    return jax.jit(partial(value_and_pullback, f))([x], dy)
-
-
 def check_against_pytorch(torch, ours, theirs, shape):
     """With the channels first, and many ties."""
     x = np.round(normal(shape) * 3)
@@ -41,7 +37,7 @@ def check_against_pytorch(torch, ours, theirs, shape):
     y = theirs(leaf)
     dy = normal(y.shape, seed=1)
     y.backward(torch.tensor(dy))
-    found, (dx,) = both_passes(partial(ours, channels_first=True), x, dy)
+    found, (dx,) = both_passes(partial(ours, channels_first=True), [x], dy)
     assert_close([found, dx], [y.detach().numpy(), leaf.grad.numpy()])
 
 
@@ -123,11 +119,11 @@ def test_adaptive_windows_overlap_and_keep_nan_to_themselves(implementation):
     x = np.float32([[1, 2, 3, 4, 5], [nan, 2, 3, 4, inf], [-inf, -inf, -inf, nan, nan]]).T
     means = jax.jit(partial(jco.adaptive_avg_pool, size=3))(x)
     assert_close(means.T[:2], [[1.5, 3, 4.5], [nan, 3, inf]])
-    y, (dx,) = both_passes(partial(jco.adaptive_max_pool, size=[3]), x, np.ones((3, 3)))
+    y, (dx,) = both_passes(partial(jco.adaptive_max_pool, size=[3]), [x], np.ones((3, 3)))
     assert_close(y.T, [[2, 4, 5], [nan, 4, inf], [-inf, nan, nan]])
     assert dx.T.tolist() == [[0, 1, 0, 1, 1], [1, 0, 0, 1, 1], [1, 0, 0, 2, 0]]
     for op in ADAPTIVE.values():
-        _, (dx,) = both_passes(partial(op, size=0), x, np.ones((0, 3)))
+        _, (dx,) = both_passes(partial(op, size=0), [x], np.ones((0, 3)))
         assert not dx.any()
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from flax import linen
 from jax import lax
-from support.harness import launches, lower_for_cuda, value_and_pullback
+from support.harness import launches, lower_for_cuda, training_step
 
 import jax_cudnn_ops as jco
 
@@ -32,7 +32,7 @@ maximum = partial(jco.max_pool, strides=2, dilation=2)
 )
 def test_what_auto_takes_in_float32(f, kernels):
     x = jax.ShapeDtypeStruct((32, 64, 64, 128), "float32")
-    text = lower_for_cuda(partial(value_and_pullback, f), [x], jax.eval_shape(f, x))
+    text = training_step(f, x)
     assert [launch["name"] for launch in launches(text)] == kernels
 
 

@@ -15,6 +15,7 @@ from support.harness import (
     check_against_the_reference,
     normal,
     on_both_backends,
+    on_gpu,
     value_and_pullback,
     with_native,
 )
@@ -107,11 +108,7 @@ def test_empty_results(implementation):
             assert_close(dx, 0 * x)
 
 
-@pytest.mark.parametrize(
-    "implementation",
-    [REFERENCE, pytest.param("cudnn", marks=pytest.mark.gpu), "native"],
-    indirect=True,
-)
+@pytest.mark.parametrize("implementation", [REFERENCE, on_gpu("cudnn"), "native"], indirect=True)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_long_mean_does_not_round(dtype, implementation):
     assert jco.avg_pool(np.full((60, 60, 1), 100, dtype), (60, 60)).item() == 100

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.harness import assert_close, normal
+from support.harness import assert_close, normal, on_gpu
 
 import jax_cudnn_ops as jco
 
@@ -33,9 +33,7 @@ def slow_layer(cell, size, dtype):
 @memories
 @defaults
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize(
-    "size", [4, *(pytest.param(n, marks=pytest.mark.gpu) for n in (1024, 2048))]
-)
+@pytest.mark.parametrize("size", [4, on_gpu(1024), on_gpu(2048)])
 def test_small_changes_add_up(cell, implementation, dtype, size):
     (weights, expected), run = slow_layer(cell, size, dtype), getattr(jco, cell)
     x = np.zeros((1, STEPS, 4), dtype)

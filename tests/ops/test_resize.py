@@ -10,11 +10,13 @@ import pytest
 from support.harness import (
     REFERENCE,
     assert_close,
+    both_passes,
     check_against_the_reference,
     launches,
     lower_for_cuda,
     normal,
     on_gpu,
+    training_step,
     value_and_pullback,
     wide,
     without_cudnn,
@@ -30,7 +32,7 @@ PYTORCHS = dict(antialias=False, cubic_coef=-0.75)
 
 
 def step(f, x, dy):
-    y, (dx,) = jax.jit(partial(value_and_pullback, f))([x], dy)
+    y, (dx,) = both_passes(f, [x], dy)
     return y, dx
 
 
@@ -238,7 +240,7 @@ def test_the_passes_for_which_auto_takes_the_kernel(shape, size, method, alone, 
     f, x = partial(jco.resize, size=size, method=method), jax.ShapeDtypeStruct(shape, "f")
 
     def widths(f):
-        text = lower_for_cuda(partial(value_and_pullback, f), [x], jax.eval_shape(f, x))
+        text = training_step(f, x)
         return [int(re.search(r"X = Axis<(\d+)", each["source"])[1]) for each in launches(text)]
 
     assert widths(f) == alone

@@ -10,6 +10,7 @@ from support import oracles
 from support.emulated_layers import ROUTINES
 from support.harness import (
     assert_close,
+    both_passes,
     check_against_the_reference,
     kernels,
     lower_for_cuda,
@@ -28,10 +29,6 @@ SQUARE = np.array([[1, 2], [3, 4]], "f")[None, :, :, None]
 
 def points(*pairs):
     return np.array([[pairs]], "f")
-
-
-def both_passes(f, inputs, dy):
-    return jax.jit(partial(value_and_pullback, f))(inputs, dy)
 
 
 @with_native

@@ -119,10 +119,10 @@ def mutate(text, rng):
     return json.dumps(parsed)
 
 
-def fuzz(count, seed=0):
+def fuzz(count):
     """Returns how many of the mutated programs got plans. With no GPU they are only parsed."""
     jax.devices()  # JAX loads its cuDNN.
-    corpus, rng, planned = artifacts.stored_programs(), random.Random(seed), 0
+    corpus, rng, planned = artifacts.stored_programs(), random.Random(0), 0
     for _ in range(count):
         with contextlib.suppress(IndexError, RuntimeError, ValueError):
             planned += library.module().refusal(mutate(rng.choice(corpus), rng), 0) is None

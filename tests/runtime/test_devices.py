@@ -9,13 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.harness import attend, launches, lower_for_cuda, normal, programs, run_python, targets
+from support.harness import (
+    attend,
+    launches,
+    lower_for_cuda,
+    normal,
+    programs,
+    run_python,
+    targets,
+    training_step,
+)
 from support.rows import BY_NAME
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.runtime import library, program
 from jax_cudnn_ops.runtime.program import Step, View
-from runtime.test_kernels import compile_with_nvrtc, layer, training_step
+from runtime.test_kernels import compile_with_nvrtc, layer
 
 
 @pytest.mark.cpu

@@ -16,6 +16,7 @@ from support.harness import (
     lower_for_cuda,
     normal,
     targets,
+    training_step,
     value_and_pullback,
 )
 from support.rows import BY_NAME, NATIVE
@@ -27,10 +28,6 @@ FAMILIES = ["lstm-ragged", "max_pool", "avg_pool", "group_norm", "grid_sample"]
 each_family = pytest.mark.parametrize(
     "row", [BY_NAME[f"{name}-native"] for name in FAMILIES], ids=str
 )
-
-
-def training_step(f, *inputs):
-    return lower_for_cuda(partial(value_and_pullback, f), inputs, jax.eval_shape(f, *inputs))
 
 
 def layer(size, dtype):

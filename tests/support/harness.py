@@ -69,8 +69,9 @@ class Row:
     def value(self, *inputs):
         return np.asarray(self.expected(*map(wide, inputs)))
 
-    def tangent(self, inputs, tangents, step=1e-5):
+    def tangent(self, inputs, tangents):
         """The directional derivative, by central differences."""
+        step = 1e-5
         ahead, behind = (
             self.value(*(wide(x) + h * wide(t) for x, t in zip(inputs, tangents, strict=True)))
             for h in (step, -step)
@@ -121,18 +122,22 @@ def value_and_pullback(f, inputs, cotangent):
     return y, pullback(jnp.asarray(cotangent, y.dtype))
 
 
+def both_passes(f, inputs, dy):
+    return jax.jit(partial(value_and_pullback, f))(inputs, dy)
+
+
 def check_against_the_reference(f, inputs, tolerance=None, dtype="float32"):
     """`f` and its gradients on the ambient implementation, against the reference in `dtype`."""
     y = jax.eval_shape(f, *inputs)
     arguments = inputs, normal(y.shape, y.dtype, seed=7)
-    actual = jax.jit(functools.partial(value_and_pullback, f))(*arguments)
+    actual = both_passes(f, *arguments)
     with (
         jco.options(implementation="xla"),
         jax.default_matmul_precision("highest"),
         jax.enable_x64(jax.config.jax_enable_x64 or dtype == "float64"),
     ):
         widened = jax.tree.map(lambda x: x.astype(dtype), arguments)
-        expected = jax.jit(functools.partial(value_and_pullback, f))(*widened)
+        expected = both_passes(f, *widened)
     assert_close(actual, expected, tolerance)
 
 
@@ -151,11 +156,7 @@ def check_accelerated(f, inputs, ops):
     assert replaced(f, *inputs) == ops
     assert len(targets(lower_for_cuda(jco.accelerate(f), *inputs))) == len(ops)
     dy = normal(jax.eval_shape(f, *inputs).shape, seed=7)
-    found = (
-        jax.jit(functools.partial(value_and_pullback, g))(inputs, dy)
-        for g in (jco.accelerate(f), f)
-    )
-    assert_close(*found)
+    assert_close(*(both_passes(g, inputs, dy) for g in (jco.accelerate(f), f)))
 
 
 def steps(text):
@@ -183,6 +184,15 @@ def targets(text):
 
 def lower_for_cuda(f, *args):
     return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def training_step(f, *inputs):
+    """The text of `f` and its gradients, lowered for a GPU."""
+    return lower_for_cuda(partial(value_and_pullback, f), inputs, jax.eval_shape(f, *inputs))
+
+
+def lowered_on(f, *args):
+    return {target.split("_")[0] for target in targets(lower_for_cuda(f, *args))} or {"xla"}
 
 
 def kernels(f, *inputs):
