@@ -104,7 +104,7 @@ def test_symbolic_batch_takes_the_reference(row):
         jax.ShapeDtypeStruct((batch, *shape[1:]) if shape[:1] == (4,) else shape, "float32")
         for shape in row.shapes
     ]
-    exported = jax.export.export(jax.jit(row.call))(*types)
+    exported = jax.export.export(jax.jit(row.call), platforms=["cpu", "cuda"])(*types)
     assert not targets(exported.mlir_module())
     assert_close(jax.jit(exported.call)(*row.inputs()), row.value(*row.inputs()))
 

@@ -126,7 +126,6 @@ def test_a_custom_jvp_that_both_share(activation):
 
 
 @pytest.mark.cpu
-@pytest.mark.real_rules
 @pytest.mark.parametrize(("batch", "scans"), [(32, 1), (128, 2)])
 def test_a_batch_that_fills_the_gpu_gains_nothing(batch, scans, attach):
     attach()

@@ -379,8 +379,7 @@ def test_a_residual_block_takes_the_kernels_with_its_statistics():
     entries = [e for e in jco.explain(*step_of(Block())) if e.op == "batch_norm"]
     assert [entry.implementation for entry in entries] == ["native", "native", "xla"]
     assert re.fullmatch(rf"{__file__}:\d+", entries[0].source)
-    program = jax.jit(step_of(Block())[0]).trace(*step_of(Block())[1:])
-    text = program.lower(lowering_platforms=("cuda",)).as_text()
+    text = lower_for_cuda(*step_of(Block()))
     assert len(launches(text)) == 8
     large_sums = re.findall(r"stablehlo.reduce\(.*\(tensor<64x32x32x64xf32>", text)
     assert len(large_sums) == 6  # Of the loss, and of the shortcut in both passes.
@@ -409,4 +408,4 @@ def test_on_our_kernels(dtype, native):
         return jax.nn.relu(y + x[::-1]), state, jax.nn.silu(group(x, g, b)[0])
 
     check_taken(f, [X.astype(dtype), G, B], ["batch_norm", "group_norm"])
-    assert "logistic" not in lower_for_cuda(jco.accelerate(f), X.astype(dtype), G, B)
+    assert "stablehlo.exponential" not in lower_for_cuda(jco.accelerate(f), X.astype(dtype), G, B)

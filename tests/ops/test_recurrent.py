@@ -13,9 +13,11 @@ from support import oracles
 from support.harness import (
     TOLERANCES,
     assert_close,
+    launches,
     lower_for_cuda,
     normal,
     on_both_backends,
+    on_gpu,
     targets,
     wide,
     with_native,
@@ -140,21 +142,16 @@ def test_the_fast_kernels_when_replayed(kind, hidden, steps, dtype, precision, c
         ("lstm", 3, 131, "bfloat16", "highest"),
         ("gru", 1, 100, "float32", "high"),
         ("lstm", 2, 97, "float32", "highest"),
-        *(
-            pytest.param(*case, marks=pytest.mark.gpu)
-            for case in [
-                ("lstm", 32, 256, "bfloat16", "highest"),
-                ("lstm", 17, 256, "float32", "high"),
-                ("gru", 67, 255, "float16", "highest"),
-                ("gru", 35, 256, "float32", "highest"),
-                ("lstm", 21, 512, "bfloat16", "highest"),
-                ("lstm", 19, 777, "bfloat16", "highest"),
-                ("gru", 40, 500, "float32", "high"),
-                ("gru", 9, 333, "bfloat16", "highest"),
-                ("tanh", 700, 300, "float32", "high"),
-                ("relu", 1001, 30, "float32", "highest"),
-            ]
-        ),
+        on_gpu("lstm", 32, 256, "bfloat16", "highest"),
+        on_gpu("lstm", 17, 256, "float32", "high"),
+        on_gpu("gru", 67, 255, "float16", "highest"),
+        on_gpu("gru", 35, 256, "float32", "highest"),
+        on_gpu("lstm", 21, 512, "bfloat16", "highest"),
+        on_gpu("lstm", 19, 777, "bfloat16", "highest"),
+        on_gpu("gru", 40, 500, "float32", "high"),
+        on_gpu("gru", 9, 333, "bfloat16", "highest"),
+        on_gpu("tanh", 700, 300, "float32", "high"),
+        on_gpu("relu", 1001, 30, "float32", "highest"),
     ],
 )
 def test_our_kernel_in_one_block_and_in_clusters(kind, batch, hidden, dtype, precision, native):
@@ -444,7 +441,7 @@ def test_vmap_joins_the_batch(cudnn):
     ],
 )
 def test_precision_decides_on_tf32(ambient, given, tf32, cudnn):
-    x, weights, _, _ = problem("gru", 2, 3)
+    x, weights, _, _ = problem("gru", 2, 3, hidden=32)
     with jax.default_matmul_precision(ambient):
         text = lower_for_cuda(partial(jco.gru, precision=given), x, weights)
     assert re.findall(r"tf32\\22:(\w+)", text) == [tf32]
@@ -452,7 +449,9 @@ def test_precision_decides_on_tf32(ambient, given, tf32, cudnn):
         text = lower_for_cuda(
             partial(jco.gru, precision=given, implementation="native"), x, weights
         )
-    assert (f"kExact = {tf32}" in text, "HIGHEST" in text) == (False, tf32 == "false")
+    (launch,) = launches(text)
+    (is_exact,) = re.findall(r"(\d)> stage\d+;", launch["source"])  # A stage's last parameter.
+    assert (is_exact == "1") == ("HIGHEST" in text) == (tf32 == "false")
 
 
 def test_auto_passes_cudnns_limits_to_the_reference():
