@@ -140,7 +140,7 @@ PAST = {
         lambda f, x: f(x, implementation=settings.ambient.value.implementation),
     ),
     "a window of over 32 places along an axis": ("up to 32", lambda f, x: f(x, window=33)),
-    "several groups": ("takes one group", lambda f, x: f(x, groups=2)),
+    "several groups in FP8": ("takes one group", lambda f, x: f(x, "float8_e4m3fn", groups=2)),
     "output channels that are no multiple of 8": ("multiple of 8", lambda f, x: f(x, features=4)),
     "FP8 below compute capability 8.9": ("FP8 needs", fp8_on_ampere),
     "dilation": ("no dilation", lambda f, x: f(x, dilation=2)),

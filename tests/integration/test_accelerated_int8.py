@@ -173,7 +173,7 @@ def test_an_int8_result_overflows_as_it_does_on_this_platform():
 @pytest.mark.parametrize(
     ("option", "inputs", "groups"),
     [
-        ("auto", (X[..., :4], W[:, :, :1]), 4),
+        ("auto", (X[..., :4], W[:, :, :1, :4]), 4),
         ("xla", (X, W), 1),
         ("cudnn", (X, W.repeat(11, 0)), 1),
     ],
@@ -204,7 +204,11 @@ def test_a_policy_that_saves_convolutions_saves_the_sums():
     [
         (partial(conv, batch_group_count=2), (X, W), "no groups in the batch"),
         (conv, (np.ones((1, 1, 1, 2**17), "i1"), np.ones((1, 1, 2**17, 1), "i1")), "overflow"),
-        (partial(conv, dtype=None, feature_group_count=4), (X[..., :4], W[:, :, :1]), "pad each"),
+        (
+            partial(conv, dtype=None, feature_group_count=4),
+            (X[..., :4], W[:, :, :1, :4]),
+            "pad each",
+        ),
         (conv, (X.astype("int16"), W.astype("int16")), "one dtype"),
     ],
 )

@@ -365,10 +365,13 @@ def test_a_patched_product_takes_the_reference(monkeypatch):
     assert (entry.implementation, "is patched" in entry.reason) == ("xla", True)
 
 
-@pytest.mark.parametrize(("channels", "backend"), [(1, "xla"), (4, "cudnn")])
-def test_auto_leaves_narrow_groups_to_the_reference(channels, backend):
+@pytest.mark.parametrize(
+    ("narrow", "channels", "backend"),
+    [("int8", 1, "native"), ("int8", 4, "native"), (FP8, 1, "xla"), (FP8, 4, "cudnn")],
+)
+def test_what_auto_takes_for_narrow_groups(narrow, channels, backend):
     f = partial(jco.quantized_conv, groups=16 // channels)
-    (entry,) = jco.explain(f, draw((2, 6, 16)), draw((3, channels, 16)))
+    (entry,) = jco.explain(f, draw((2, 6, 16), narrow), draw((3, channels, 16), narrow))
     assert entry.implementation == backend
 
 

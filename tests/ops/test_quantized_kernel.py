@@ -1,5 +1,6 @@
 """Our own kernel for convolutions of int8 and FP8."""
 
+import math
 from functools import partial
 
 import jax
@@ -45,6 +46,47 @@ def test_sums(shape, kernel, geometry, narrow):
     x, kernel = draw(shape, narrow), draw(kernel, narrow, 1)
     found = on_kernel(partial(jco.quantized_conv, **geometry), x, kernel)
     check_sums(found, sums(x, kernel, **geometry))
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("shape", "kernel", "geometry"),
+    [
+        ((2, 5, 5, 128), (3, 3, 4, 128), dict(padding=1)),
+        ((1, 6, 5, 96), (3, 3, 1, 96), dict(padding=1, strides=2)),
+        ((2, 9, 36), (5, 1, 72), dict(padding=4, dilation=2)),
+        ((2, 7, 168), (3, 24, 168), dict(padding=1)),
+        ((2, 7, 10), (2, 5, 272), dict(padding=0)),
+        ((1, 7, 216), (1, 3, 72), dict(padding=0)),
+        ((1, 14, 13, 6), (7, 7, 3, 8), dict(padding=3, strides=2)),
+        on_gpu((8, 28, 28, 256), (3, 3, 8, 256), dict(padding=1)),
+        on_gpu((4, 56, 56, 144), (7, 7, 1, 144), dict(padding=3)),
+        on_gpu((2, 8, 16, 16, 200), (3, 3, 3, 40, 120), dict(padding=1)),
+    ],
+    ids=str,
+)
+def test_groups(shape, kernel, geometry):
+    x, kernel = draw(shape), draw(kernel, seed=1)
+    geometry = dict(geometry, groups=shape[-1] // kernel.shape[-2])
+    found = on_kernel(partial(jco.quantized_conv, **geometry), x, kernel)
+    check_sums(found, sums(x, kernel, **geometry))
+
+
+@given(groups=st.integers(2, 40), inputs=st.integers(1, 20), outputs=st.integers(1, 20))
+def test_groups_of_any_size(groups, inputs, outputs):
+    groups = math.lcm(groups * outputs, 8) // outputs
+    x, kernel = draw((1, 5, groups * inputs)), draw((2, inputs, groups * outputs), seed=1)
+    bias = np.arange(groups * outputs, dtype="f")
+    found = on_kernel(partial(jco.quantized_conv, bias=bias, padding=0, groups=groups), x, kernel)
+    assert_equal(wide(found), sums(x, kernel, groups=groups) + wide(bias))
+
+
+def test_a_nan_in_fp8_stays_in_its_item_under_vmap():
+    x, kernel = draw((3, 2, 9, 16), FP8), draw((3, 3, 16, 8), FP8, seed=1)
+    x[1] = np.nan
+    found = wide(on_kernel(jax.vmap(partial(jco.quantized_conv, padding=0)), x, kernel))
+    assert np.isnan(found[1]).all()
+    check_sums(found[::2].astype("f"), np.stack([sums(x[i], kernel[i]) for i in (0, 2)]))
 
 
 @given(st.data())
@@ -141,10 +183,13 @@ def test_gradients_reach_the_terms():
     assert_close(on_kernel(f, np.ones(8, "f")), sums(x, kernel).sum((0, 1)))
 
 
-@pytest.mark.parametrize(("kernel", "groups"), [((3, 8, 16), 2), ((3, 16, 12), 1)])
-def test_what_it_does_not_take(kernel, groups):
-    x, kernel = draw((2, 6, 16)), draw(kernel)
+@pytest.mark.parametrize(
+    ("narrow", "kernel", "groups", "words"),
+    [(FP8, (3, 8, 16), 2, "takes one group"), ("int8", (3, 16, 12), 1, "multiple of 8")],
+)
+def test_what_it_does_not_take(narrow, kernel, groups, words):
+    x, kernel = draw((2, 6, 16), narrow), draw(kernel, narrow)
     f = partial(jco.quantized_conv, x, kernel, padding=0, groups=groups)
     check_sums(f(), sums(x, kernel, groups=groups))
-    with pytest.raises(jco.UnsupportedError, match="one group, whose features are a multiple of 8"):
+    with pytest.raises(jco.UnsupportedError, match=words):
         f(implementation="native")

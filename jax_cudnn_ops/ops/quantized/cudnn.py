@@ -10,11 +10,11 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn_ops.core import FLOAT16, FLOAT32, FLOAT64, Context, Options, patches
 from jax_cudnn_ops.ops.common import elementwise, windows
-from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
+from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.convolution.cudnn import INEXACT
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.quantized import operands
-from jax_cudnn_ops.ops.quantized.reference import FLOAT8, INT8, INT32, Terms, sum_dtype
+from jax_cudnn_ops.ops.quantized.reference import FLOAT8, INT8, INT32, Terms
 from jax_cudnn_ops.runtime import (
     MAX_BATCH,
     Graph,
@@ -42,40 +42,15 @@ def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
     return None
 
 
-def sums(context: Context, x: Array, w: Array, *, conv: Convolution) -> Array:
-    return _convolve(context, x, w, Terms(), conv, IDENTITY, sum_dtype(x.dtype))
-
-
-def fused(
-    context: Context,
-    x: Array,
-    w: Array,
-    terms: Terms,
-    *,
-    conv: Convolution,
-    function: Activation,
-    dtype: np.dtype,
-) -> Array | None:
-    if dtype not in operands.STORED:
-        return None
-    return _convolve(context, x, w, operands.storable_terms(terms), conv, function, dtype)
-
-
-def _convolve(
-    context: Context,
-    x: Array,
-    w: Array,
-    terms: Terms,
-    conv: Convolution,
-    function: Activation,
-    dtype: np.dtype,
+def convolve(
+    context: Context, x: Array, w: Array, terms: Terms, *, conv: Convolution, **ending: Any
 ) -> Array:
     """Divides the batch among devices, and to stay within cuDNN's limits."""
     shape, (leaves, tree) = conv.shape_of("y", dict(x=x, w=w)), jax.tree.flatten(terms)
 
     def call(x: Array, w: Array, *leaves: Array) -> Array:
         arranged = operands.arrange(x, w[0], conv)
-        return _call(context.options, *arranged, jax.tree.unflatten(tree, leaves), function, dtype)
+        return _call(context.options, *arranged, jax.tree.unflatten(tree, leaves), **ending)
 
     largest = jax.eval_shape(lambda x, w: operands.arrange(x, w, conv)[0], x, w).shape
     largest = max(map(math.prod, (largest, shape)))

@@ -6,24 +6,28 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn_ops.core import FLOAT32, Context, UnsupportedError, patches
-from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
+from jax_cudnn_ops.ops.common.activations import Activation
+from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.convolution.tiling import axes_of
 from jax_cudnn_ops.ops.quantized import operands
-from jax_cudnn_ops.ops.quantized.reference import FLOAT8, Terms, sum_dtype
+from jax_cudnn_ops.ops.quantized.reference import FLOAT8, INT32, Terms, sum_dtype
 from jax_cudnn_ops.runtime import custom_call, device, kernels, map_shards
 
 _WARPS, _WARP_PIXELS, _WARP_FEATURES, _LANE_FEATURES = 4, 32, 64, 8
-_STEP = 64  # Products of a sum.
+_STEP, _CHUNK = 64, 16  # Products of a sum that a warp and a lane take at once.
 
 
 def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
-    if conv.groups > 1 or w.shape[-1] % _LANE_FEATURES:
-        return f"our kernel takes one group, whose features are a multiple of {_LANE_FEATURES}"
+    if w.shape[-1] % _LANE_FEATURES:
+        return f"our kernel needs the features to be a multiple of {_LANE_FEATURES}"
+    if conv.groups > 1 and w.dtype == FLOAT8:
+        return "in FP8 our kernel takes one group, or a NaN would spread to others"
     if (capability := device.target().compute_capability) and capability < 8:
         return f"our kernel needs compute capability 8.0, not {capability}"
     return operands.lacks(w.dtype) or operands.lacks(dtype) or patches.of_products()
@@ -37,47 +41,36 @@ def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
     return f"cuDNN is faster on these sums of over {most:,} products" if products > most else None
 
 
-def sums(context: Context, x: Array, w: Array, *, conv: Convolution) -> Array:
-    if conv.groups > 1:  # As `vmap` makes them.
-        one = functools.partial(sums, context, conv=dataclasses.replace(conv, groups=1))
-        groups = (a.reshape(*a.shape[:-1], conv.groups, -1) for a in (x, w))
-        return lax.collapse(jax.vmap(one, -2, -2)(*groups), -2)
-    return _convolve(context, x, w, Terms(), conv, IDENTITY, sum_dtype(x.dtype))
-
-
-def fused(
-    context: Context,
-    x: Array,
-    w: Array,
-    terms: Terms,
-    *,
-    conv: Convolution,
-    function: Activation,
-    dtype: np.dtype,
+def convolve(
+    context: Context, x: Array, w: Array, terms: Terms, *, conv: Convolution, **ending: Any
 ) -> Array | None:
-    shape = conv.shape_of("y", dict(x=x, w=w))
-    is_broadcast = terms.residual is not None and terms.residual.shape != shape
-    if dtype not in operands.STORED or is_broadcast:
+    if terms.residual is not None and terms.residual.shape != conv.shape_of("y", dict(x=x, w=w)):
         return None
-    return _convolve(context, x, w, operands.storable_terms(terms), conv, function, dtype)
-
-
-def _convolve(
-    context: Context,
-    x: Array,
-    w: Array,
-    terms: Terms,
-    conv: Convolution,
-    function: Activation,
-    dtype: np.dtype,
-) -> Array:
+    if conv.groups > 1 and w.dtype == FLOAT8:  # As `vmap` makes them, with no terms.
+        single = dataclasses.replace(conv, groups=1)
+        one = functools.partial(convolve, context, terms=terms, conv=single, **ending)
+        groups = (a.reshape(*a.shape[:-1], conv.groups, -1) for a in (x, w))
+        return lax.collapse(jax.vmap(one, -2, -2)(*groups), -2)  # type: ignore[arg-type]
     leaves, tree = jax.tree.flatten(terms)
 
     def call(x: Array, w: Array, *leaves: Array) -> Array:
-        arranged = operands.arrange(x, w[0], conv)
-        return _launch(context, *arranged, jax.tree.unflatten(tree, leaves), function, dtype)
+        arranged = operands.arrange(x, w[0], conv) if conv.groups == 1 else (x, w[0], conv)
+        return _launch(context, *arranged, jax.tree.unflatten(tree, leaves), **ending)
 
     return map_shards(call, [x, w[None], *leaves], shards=context.shards(len(x)))
+
+
+def _spans(w: Array, groups: int) -> Array:
+    """The filters of each warp's features, over the span of channels that the warp reads."""
+    channels, features = w.shape[-2:]
+    own = np.arange(features) // (features // groups) * channels  # Where each feature's start.
+    warps = np.arange(features) // _WARP_FEATURES
+    needed = own[warps * _WARP_FEATURES] // _CHUNK * _CHUNK
+    span = round_up(int((own + channels - needed).max()), _CHUNK)
+    starts = np.minimum(needed, round_up(groups * channels, _CHUNK) - span)
+    rows = jnp.arange(span, dtype=INT32)[:, None] + (starts - own).astype(INT32)
+    at = w.at[..., rows, jnp.arange(features, dtype=INT32)]
+    return at.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _pack(w: Array) -> Array:
@@ -114,13 +107,15 @@ def _launch(
     dtype: np.dtype,
 ) -> Array:
     y = ShapeDtypeStruct(conv.shape_of("y", dict(x=x, w=w)), dtype)
-    (*pixels, features), channels = y.shape, x.shape[-1]
+    (*pixels, features), group_channels = y.shape, w.shape[-2]
+    if conv.groups > 1:
+        x, w = operands.lengthen(x, -1, -x.shape[-1] % _CHUNK), _spans(w, conv.groups)
     if max(features, math.prod(w.shape[:-1])) >= 2**24:
         raise UnsupportedError("the kernel takes under 2^24 features, and products in a sum")
     axes = axes_of(conv.window, is_transposed=False)
     # Offsets are worked out for the padding too, though nothing is read there.
     reaches = [a.size + abs(a.padding) + a.outputs * a.stride + a.window * a.dilation for a in axes]
-    farthest = x.size + 3 * math.prod(reaches) * channels
+    farthest = x.size + 3 * math.prod(reaches) * x.shape[-1]
     depth, height, width = (f"Axis<{', '.join(map(str, axis[:-1]))}>" for axis in axes)
     first, *others = _tilings(math.prod(pixels), features, -(-w.size // features // _STEP))
     is_timed = custom_call.is_worth_timing(context.options, max(x.size, y.size))
@@ -140,8 +135,11 @@ def _launch(
         Y=height,
         X=width,
         kBatch=len(x),
-        kChannels=channels,
+        kChannels=x.shape[-1],
         kFeatures=features,
+        kSpan=w.shape[-2],
+        kGroupChannels=group_channels,
+        kGroupFeatures=features // conv.groups,
         kScales=counts.scale,
         kBiases=counts.bias,
         kResidualScales=counts.residual_scale,

@@ -20,9 +20,11 @@ from jax_cudnn_ops.core import (
     saveable,
     spread,
 )
+from jax_cudnn_ops.ops.common.activations import IDENTITY
 from jax_cudnn_ops.ops.convolution import primitives as floats
 from jax_cudnn_ops.ops.convolution.reference import Convolution, by_role
 from jax_cudnn_ops.ops.quantized import cudnn, native, reference
+from jax_cudnn_ops.ops.quantized.operands import STORED, storable_terms
 from jax_cudnn_ops.ops.quantized.reference import Terms
 
 
@@ -45,11 +47,25 @@ def _(x: Array, scale: Array, **params: Any) -> Array:
     return quantize(spread(x, *jnp.broadcast_shapes(x.shape[:1], scale.shape[:1])), scale, **params)
 
 
-_sums = AnyDtypeOp(
-    "quantized_convolution",
-    reference.sums,
-    [Backend("native", native.sums), Backend("cudnn", cudnn.sums)],
-)
+def _bare(run: Any, context: Context, x: Array, w: Array, *, conv: Convolution) -> Array:
+    dtype = reference.sum_dtype(x.dtype)
+    return run(context, x, w, Terms(), conv=conv, function=IDENTITY, dtype=dtype)
+
+
+def _fused(
+    run: Any, context: Context, x: Array, w: Array, terms: Terms, **params: Any
+) -> Array | None:
+    if params["dtype"] not in STORED:
+        return None
+    return run(context, x, w, storable_terms(terms), **params)
+
+
+def _on_each_backend(adapter: Any) -> list[Backend]:
+    runs = dict(native=native.convolve, cudnn=cudnn.convolve)
+    return [Backend(name, functools.partial(adapter, run)) for name, run in runs.items()]
+
+
+_sums = AnyDtypeOp("quantized_convolution", reference.sums, _on_each_backend(_bare))
 
 
 def _solve(conv: Convolution, known: Mapping[str, Array], context: Context) -> Array:
@@ -79,12 +95,7 @@ def _unfused(
 convolve = AnyDtypeOp(
     "fused_quantized_convolution",
     functools.partial(_unfused, XLA),
-    [
-        Backend("native", native.fused),
-        Backend("cudnn", cudnn.fused),
-        Backend("native", _unfused),
-        Backend("cudnn", _unfused),
-    ],
+    [*_on_each_backend(_fused), Backend("native", _unfused), Backend("cudnn", _unfused)],
 )
 """Of `x (N, *sizes, C_in)`, `w (*window, C_in / groups, C_out)` and `Terms`."""
 _has_tangents(convolve, _unfused)

@@ -6,6 +6,9 @@
 //
 // The order of a sum is free, so in each *step* a lane takes 16 adjacent channels. The order of the
 // filters is free too, so a lane ends with 8 adjacent features. `native.py` packs them to match.
+//
+// With groups, a warp reads the *span* of channels that its features need, and its filters are zero
+// between one group's channels and another's features.
 #include "ops/common/activations.cuh"
 
 template <long long size, long long outputs, long long window, long long stride, long long dilation,
@@ -30,15 +33,15 @@ struct Axis {
   }
 };
 
-// T, Sum, Residual, Result, Index; Z, Y, X; kBatch, kChannels, kFeatures; kScales, kBiases and
-// kResidualScales (each 0, 1 or kFeatures), kHasResidual, kActivation, kCoef; kThreads,
-// kResidentBlocks, kAcross (the warps of a block that share pixels), kAhead (the steps being
-// loaded)
+// T, Sum, Residual, Result, Index; Z, Y, X; kBatch, kChannels, kFeatures; kSpan, kGroupChannels,
+// kGroupFeatures; kScales, kBiases and kResidualScales (each 0, 1 or kFeatures), kHasResidual,
+// kActivation, kCoef; kThreads, kResidentBlocks, kAcross (the warps of a block that share pixels),
+// kAhead (the steps being loaded)
 #include "constants"
 
 constexpr int kTiles = 4, kWarpFeatures = 64, kWidth = 8, kChunk = 16;
 constexpr long long kPixels = kBatch * Z::kOutputs * Y::kOutputs * X::kOutputs;
-constexpr int kChunks = Z::kWindow * Y::kWindow * X::kWindow * kChannels / kChunk;
+constexpr int kChunks = Z::kWindow * Y::kWindow * X::kWindow * kSpan / kChunk;
 constexpr int kSteps = CeilDiv(kChunks, 4), kParts = CeilDiv(kFeatures, kWarpFeatures);
 
 template <typename A, typename B>
@@ -61,11 +64,18 @@ struct Point {
   }
   // From a window's corner.
   static Point Offset(Index chunk) {
-    const Index channel = TakeDigit<kChannels / kChunk>(chunk) * kChunk;
+    const Index channel = TakeDigit<kSpan / kChunk>(chunk) * kChunk;
     const Index x = X::TakeOffset(chunk), y = Y::TakeOffset(chunk), z = Z::TakeOffset(chunk);
     return At(0, z, y, x, channel);
   }
 };
+
+// As `_spans` in `native.py`.
+Index StartOfSpan(int part) {
+  if constexpr (kSpan == kChannels) return 0;
+  const Index needed = Index(part * kWarpFeatures / kGroupFeatures) * kGroupChannels;
+  return min(needed / kChunk * kChunk, Index(kChannels - kSpan));
+}
 
 void LoadChunks(uint4 (&chunks)[kTiles], const T* x, const Point (&corners)[kTiles], int chunk) {
   const Point offset = Point::Offset(chunk);
@@ -118,13 +128,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const Index first = (block * (kThreads / kWarp / kAcross) + warp / kAcross) * kTiles * 8;
   if (first >= kPixels) return;
 
+  const T* const span = x.data() + StartOfSpan(part);
   Point corners[kTiles];
   for (int i = 0; i < kTiles; ++i) {
     corners[i] = Point::Corner(min(first + 8 * i + lane / 4, Index(kPixels - 1)));
   }
   uint4 chunks[kAhead][kTiles];
   for (int step = 0; step < kAhead; ++step) {
-    LoadChunks(chunks[step], x.data(), corners, 4 * step + lane % 4);
+    LoadChunks(chunks[step], span, corners, 4 * step + lane % 4);
   }
 
   // A lane's results are two pixels of each tile.
@@ -156,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         }
       }
       if (step + kAhead < kSteps) {
-        LoadChunks(chunks[slot], x.data(), corners, 4 * (step + kAhead) + lane % 4);
+        LoadChunks(chunks[slot], span, corners, 4 * (step + kAhead) + lane % 4);
       }
     }
   }
