@@ -18,10 +18,10 @@ _WHY_TAKEN = {
     "cudnn": "cuDNN is the fastest on this kind of case",
 }
 
-reporters: dict[Primitive, Callable[[JaxprEqn, int, list[bool]], Jaxpr]] = {}
+reporters: dict[Primitive, Callable[[JaxprEqn, int, list[bool], bool], Jaxpr]] = {}
 """Each adds to an equation's `Record` the backend that lowering would take, and gives its program.
 
-It gets the number of devices, and for each operand whether that lies in memory.
+It gets the number of devices, whether each operand lies in memory, and whether to ask the GPU.
 """
 
 
@@ -85,18 +85,18 @@ class Log:
 active_log = jax.make_user_context(None)
 
 
-def trace_with_records(f: Callable[..., Any], *args: Any) -> list[Record]:
+def trace_with_records(f: Callable[..., Any], *args: Any, asks_gpu: bool = True) -> list[Record]:
     """Traces `f`, and takes each of our primitives in it as far as its lowering would."""
     with active_log(log := Log()):
         jaxpr = jax.make_jaxpr(f)(*args).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     shardings = [each for eqn in equations(jaxpr) for each in eqn.params.get("in_shardings", ())]
     devices = max((getattr(each, "num_devices", 1) for each in shardings), default=1)
-    _report(jaxpr, devices, [True] * len(jaxpr.invars))
+    _report(jaxpr, devices, [True] * len(jaxpr.invars), asks_gpu)
     return log.records
 
 
-def _report(jaxpr: Jaxpr, devices: int, are_stored: list[bool]) -> list[bool]:
+def _report(jaxpr: Jaxpr, devices: int, are_stored: list[bool], asks_gpu: bool) -> list[bool]:
     """Follows `neighbours.is_stored` from the inputs to the outputs, and reports on the way."""
     stored = set(itertools.compress(jaxpr.invars, are_stored))
 
@@ -106,13 +106,14 @@ def _report(jaxpr: Jaxpr, devices: int, are_stored: list[bool]) -> list[bool]:
     for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name, check(eqn.invars)
         if eqn.primitive in reporters:
-            results = _report(reporters[eqn.primitive](eqn, devices, operands), devices, operands)
+            program = reporters[eqn.primitive](eqn, devices, operands, asks_gpu)
+            results = _report(program, devices, operands, asks_gpu)
         elif name in neighbours.PASSING:
             results = operands
         else:
             results = [name in neighbours.STORING] * len(eqn.outvars)
             for inner in jaxprs_in_params(eqn.params):
-                _report(inner, devices, [True] * len(inner.invars))
+                _report(inner, devices, [True] * len(inner.invars), asks_gpu)
         stored.update(itertools.compress(eqn.outvars, results))
     return check(jaxpr.outvars)
 

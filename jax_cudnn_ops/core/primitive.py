@@ -158,11 +158,14 @@ class Op:
         if not (context.record or context.needs):
             planning.expect(jobs)
 
-    def _report(self, eqn: JaxprEqn, devices: int, are_stored: Sequence[bool]) -> Jaxpr:
+    def _report(
+        self, eqn: JaxprEqn, devices: int, are_stored: Sequence[bool], asks_gpu: bool
+    ) -> Jaxpr:
         devices = sharding.devices_in_sight([x.aval for x in eqn.invars], devices)
         context = dataclasses.replace(eqn.params["context"], devices=devices)
         params = self._see_operands(are_stored.__getitem__, {**eqn.params, "context": context})
-        taken, program = self._select(_types(eqn), [*self.backends, self.fallback], **params)
+        backends = [*self.backends, self.fallback]
+        taken, program = self._select(_types(eqn), backends, asks_gpu=asks_gpu, **params)
         if context.record:
             context.record.taken.add(taken)
         return program.jaxpr

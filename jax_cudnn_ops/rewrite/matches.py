@@ -40,6 +40,8 @@ class Match:
         dtype: that in which it computes, if it spans casts.
         is_worthwhile: whether even the op's reference is faster than what it replaces.
         is_needed: whether XLA may refuse what it replaces, so that no option leaves it alone.
+        is_harmless: whether the op's reference is what it replaces. Then the GPU need not be asked
+            until lowering, which builds all plans side by side.
         keeps_types: whether it runs a part of the program, whose Explicit axes must stay so.
         fallback: a smaller match to try if this one is refused.
     """
@@ -52,6 +54,7 @@ class Match:
     dtype: Any = None
     is_worthwhile: bool = False
     is_needed: bool = False
+    is_harmless: bool = False
     keeps_types: bool = False
     fallback: "Match | None" = None
 
@@ -153,7 +156,8 @@ def _call(graph: Graph, match: Match, region: Sequence[JaxprEqn], anchor: JaxprE
     inputs, outputs = (tuple(x.aval for x in xs) for xs in (match.operands, match.results))
     params, wanted = tuple(match.params.items()), None if match.keeps_types else outputs
     with anchor.ctx.manager:
-        f, record = _replacement(match.function, params, inputs, wanted, setting())
+        asks_gpu = not (match.is_harmless or match.is_needed)
+        f, record = _replacement(match.function, params, inputs, wanted, asks_gpu, setting())
         decision = record.decision()
         may_gain = Need.GRADIENT in record.needs or (match.is_worthwhile and not record.request)
         if decision.implementation == "xla" and not (may_gain or match.is_needed):
@@ -175,14 +179,16 @@ def _call(graph: Graph, match: Match, region: Sequence[JaxprEqn], anchor: JaxprE
 
 
 @functions.cached
-def _replacement(function: Any, params: Any, inputs: Any, outputs: Any, _: Any) -> Any:
+def _replacement(
+    function: Any, params: Any, inputs: Any, outputs: Any, asks_gpu: bool, _: Any
+) -> Any:
     def accelerated(*operands: Array) -> list[Array]:
         def compute(*operands: Array) -> list[Array]:
             return jax.tree.leaves(function(*operands, **dict(params)))
 
         return sharding.keep_types(compute, operands, outputs) if outputs else compute(*operands)
 
-    (record,) = trace_with_records(accelerated, *inputs)
+    (record,) = trace_with_records(accelerated, *inputs, asks_gpu=asks_gpu)
     return accelerated, record
 
 

@@ -70,6 +70,24 @@ def test_a_build_that_fails_ahead_is_tried_again(built, monkeypatch, cudnn):
     assert len(programs(lower_for_cuda(network, X))) == 4
 
 
+@pytest.mark.cpu
+def test_accelerate_builds_the_plans_of_convolutions_together_and_only_to_lower(
+    built, monkeypatch, cudnn
+):
+    @jco.accelerate
+    def f(x):
+        for size in (3, 5):
+            x = jax.lax.conv_transpose(x, normal((size, 16, 16)), (2,), "SAME")
+        return x
+
+    asked = []
+    monkeypatch.setattr(library, "refusal", asked.append)
+    jax.eval_shape(f, X)
+    assert not asked
+    first, second = programs(lower_for_cuda(f, X))
+    assert sorted(built) == sorted([first, second])
+
+
 def gru(steps):
     weights = jco.init_rnn(jax.random.key(0), "gru", 8, 16)
     return lambda x: jco.gru(x, weights, precision="highest")[0], normal((32, steps, 8))

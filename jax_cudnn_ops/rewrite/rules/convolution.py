@@ -77,7 +77,8 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match:
     space, call = [layouts.dense(shape) for shape in shapes][-1], Call.of(eqn)
     reading = _reading(eqn, call)
     if reading is not _forward:
-        return Match(call.op, eqn.invars, eqn.outvars, _gradient, dict(call=call, reading=reading))
+        params = dict(call=call, reading=reading)
+        return Match(call.op, eqn.invars, eqn.outvars, _gradient, params, is_harmless=True)
     x, call = unpadded(graph, eqn.invars[0], call)
     end = Epilogue(eqn.outvars[0], space).with_bias_and_residual(graph, space[call.orders[2][-1]])
     end = end.with_activation(graph)
@@ -89,7 +90,7 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match:
         result=end.layout,
     )
     operands = [x, eqn.invars[1], *(addend.array for addend in end.addends)]
-    return Match("conv", operands, [end.result], _forward, params, dtype_of(x))
+    return Match("conv", operands, [end.result], _forward, params, dtype_of(x), is_harmless=True)
 
 
 def _reading(eqn: JaxprEqn, call: Call) -> Any:
