@@ -40,8 +40,7 @@ class Match:
         dtype: that in which it computes, if it spans casts.
         is_worthwhile: whether even the op's reference is faster than what it replaces.
         is_needed: whether XLA may refuse what it replaces, so that no option leaves it alone.
-        is_harmless: whether the op's reference is what it replaces. Then the GPU need not be asked
-            until lowering, which builds all plans side by side.
+        is_harmless: whether the op's reference is what it replaces.
         keeps_types: whether it runs a part of the program, whose Explicit axes must stay so.
         fallback: a smaller match to try if this one is refused.
     """
@@ -156,7 +155,9 @@ def _call(graph: Graph, match: Match, region: Sequence[JaxprEqn], anchor: JaxprE
     inputs, outputs = (tuple(x.aval for x in xs) for xs in (match.operands, match.results))
     params, wanted = tuple(match.params.items()), None if match.keeps_types else outputs
     with anchor.ctx.manager:
-        asks_gpu = not (match.is_harmless or match.is_needed)
+        # Lowering builds all plans side by side, and under "auto" it can still take the reference.
+        may_wait = match.is_harmless or match.is_needed
+        asks_gpu = not may_wait or settings.ambient.value.implementation != "auto"
         f, record = _replacement(match.function, params, inputs, wanted, asks_gpu, setting())
         decision = record.decision()
         may_gain = Need.GRADIENT in record.needs or (match.is_worthwhile and not record.request)

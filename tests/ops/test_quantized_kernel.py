@@ -68,7 +68,8 @@ def test_sums(shape, kernel, geometry, narrow):
 def test_groups(shape, kernel, geometry):
     x, kernel = draw(shape), draw(kernel, seed=1)
     geometry = dict(geometry, groups=shape[-1] // kernel.shape[-2])
-    found = on_kernel(partial(jco.quantized_conv, **geometry), x, kernel)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = on_kernel(partial(jco.quantized_conv, **geometry), x, kernel)
     check_sums(found, sums(x, kernel, **geometry))
 
 
@@ -135,7 +136,7 @@ def test_results_round_to_even_and_saturate(narrow, dtype):
         assert_equal(wide(found), rounded(wide(x) * scale, dtype))
 
 
-@pytest.mark.parametrize("narrow", ["int8", FP8])
+@eight_bits
 def test_every_value_of_a_residual(narrow):
     residual = np.arange(256, dtype="uint8").view(narrow).reshape(1, 16, 16)
     f = partial(jco.quantized_conv, residual=residual)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from functools import partial
 
 import jax
 import pytest
@@ -11,13 +12,29 @@ from support.harness import (
     lower_for_cuda,
     normal,
     programs,
+    training_step,
 )
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.runtime import library
-from runtime.test_kernels import compile_with_nvrtc, training_step
+from runtime.test_kernels import compile_with_nvrtc
 
 X = normal((4, 8, 16))
+
+
+def conv(x, size, dtype="float32", **options):
+    x, kernel = x.astype(dtype), normal((size, 16, 16)).astype(dtype)
+    numbers = "NWC", "WIO", "NWC"
+    return jax.lax.conv_general_dilated(
+        x, kernel, (1,), [(1, 1)], dimension_numbers=numbers, **options
+    )
+
+
+CONVOLUTIONS = {
+    "dilated": partial(conv, rhs_dilation=(2,)),
+    "transposed": partial(conv, lhs_dilation=(2,)),
+    "int8": partial(conv, dtype="int8", preferred_element_type="int32"),
+}
 
 
 @pytest.fixture
@@ -71,21 +88,30 @@ def test_a_build_that_fails_ahead_is_tried_again(built, monkeypatch, cudnn):
 
 
 @pytest.mark.cpu
+@pytest.mark.every_case
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
 def test_accelerate_builds_the_plans_of_convolutions_together_and_only_to_lower(
-    built, monkeypatch, cudnn
+    built, monkeypatch, kind
 ):
-    @jco.accelerate
-    def f(x):
-        for size in (3, 5):
-            x = jax.lax.conv_transpose(x, normal((size, 16, 16)), (2,), "SAME")
-        return x
-
-    asked = []
+    f, asked = jco.accelerate(lambda x: [CONVOLUTIONS[kind](x, size) for size in (2, 3)]), []
     monkeypatch.setattr(library, "refusal", asked.append)
     jax.eval_shape(f, X)
     assert not asked
     first, second = programs(lower_for_cuda(f, X))
     assert sorted(built) == sorted([first, second])
+
+
+@pytest.mark.cpu
+@pytest.mark.every_case
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+@pytest.mark.parametrize("option", ["auto", "cudnn", "native"])
+def test_no_option_makes_a_refused_convolution_an_error_under_accelerate(attach, kind, option):
+    attach(lambda program: "no engine")
+    f = jco.accelerate(lambda x: CONVOLUTIONS[kind](x, 3))
+    with jco.options(implementation=option):
+        assert not programs(lower_for_cuda(f, X))
+        (entry,) = jco.explain(f, X)
+    assert (entry.implementation, "no engine" in entry.reason) == ("xla", True)
 
 
 def gru(steps):

@@ -68,7 +68,7 @@ def _spans(w: Array, groups: int) -> Array:
     needed = own[warps * _WARP_FEATURES] // _CHUNK * _CHUNK
     span = round_up(int((own + channels - needed).max()), _CHUNK)
     starts = np.minimum(needed, round_up(groups * channels, _CHUNK) - span)
-    rows = jnp.arange(span, dtype=INT32)[:, None] + (starts - own).astype(INT32)
+    rows = jnp.arange(span, dtype=INT32)[:, None] + (starts - own).astype(INT32)[None]
     at = w.at[..., rows, jnp.arange(features, dtype=INT32)]
     return at.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
