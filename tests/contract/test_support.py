@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
-from support.harness import ROOT, launches, lower_for_cuda, targets
+from support.harness import ROOT, launches, lower_for_cuda, lowered_on
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core import settings
@@ -219,10 +219,10 @@ def test_what_auto_takes(op, dtype):
 
     x = jax.ShapeDtypeStruct(LARGE, dtype)
     assert jco.explain(step, x)[0].implementation == listed
-    text = lower_for_cuda(step, x)
-    assert listed in ({target.split("_")[0] for target in targets(text)} or {"xla"})
+    assert listed in lowered_on(step, x)
     if listed == "native":
-        assert all(each["entry"].startswith(KERNELS[op][0]) for each in launches(text))
+        entries = [each["entry"] for each in launches(lower_for_cuda(step, x))]
+        assert all(entry.startswith(KERNELS[op][0]) for entry in entries)
 
 
 @pytest.mark.parametrize("op", CUDNN)

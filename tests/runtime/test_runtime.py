@@ -67,6 +67,8 @@ LAYERS = [
     ("ctc_loss-blank_2-native", "float32"),
     ("ctc_align", "float32"),
     ("transducer_loss", "float32"),
+    ("quantized_conv", "float32"),
+    ("quantized_conv-native", "float32"),
 ]
 CAPTURE_EVERYTHING = {"xla_gpu_graph_min_graph_size": 1}
 
