@@ -59,6 +59,16 @@ def attention(*shape: int) -> Layer:
     return Layer(name, [shape] * 3, [], jco.dot_product_attention, linen.dot_product_attention)
 
 
+def masked_attention(*shape: int) -> Layer:
+    def masked(f: Function, *heads):
+        batch, keys = heads[0].shape[:2]
+        ends = jnp.linspace(keys, keys // 2, batch)
+        return f(*heads, mask=jnp.arange(keys) < ends[:, None, None, None])
+
+    functions = (partial(masked, module.dot_product_attention) for module in (jco, linen))
+    return Layer("attention-masked", [shape] * 3, [], *functions)
+
+
 def layer_norm_of_sum() -> Layer:
     def of_sum(f: Function, x, r, *parameters):
         return f(x + r, *parameters)
@@ -106,6 +116,7 @@ def layers() -> Iterator[tuple[Layer, Sequence[str]]]:
     yield conv("conv-1d-grouped", (16, 500, 768), (128, 48, 768)), HALF
     yield conv("conv-2d-grouped", (128, 28, 28, 256), (3, 3, 8, 256)), HALF
     yield attention(16, 1024, 12, 64), SINGLE
+    yield masked_attention(16, 1024, 12, 64), SINGLE
     yield layer_norm_of_sum(), HALF
     yield norm.row_norm("layer_norm/1001", 32768, 1001), SINGLE
     yield gru_step(1024, 256), SINGLE
