@@ -52,7 +52,7 @@ GEOMETRIES = {
     "plain": conv,
     "strided": partial(conv, strides=(2, 1), padding=[(2, -1), (0, 3)], rhs_dilation=(1, 2)),
     "transposed": partial(conv, padding=[(2, 1), (1, 1)], lhs_dilation=(2, 3), strides=(1, 2)),
-    "grouped": lambda x, w: conv(x, w[:, :, :4], feature_group_count=2),
+    "grouped": lambda x, w: conv(jnp.tile(x, 4), jnp.tile(w, (2, 1)), feature_group_count=2),
     "first": lambda x, w: conv(x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1), numbers=None),
     "padded": lambda x, w: conv(jnp.pad(x, [(0, 0), (1, 2), (1, 1), (0, 0)]), w, padding="VALID"),
     "1-d": lambda x, w: conv(x[0], w[0], strides=(2,), numbers=("NWC", "WIO", "NWC")),
@@ -207,7 +207,7 @@ def test_a_policy_that_saves_convolutions_saves_the_sums():
         (
             partial(conv, dtype=None, feature_group_count=4),
             (X[..., :4], W[:, :, :1, :4]),
-            "pad each",
+            "slow on groups",
         ),
         (conv, (X.astype("int16"), W.astype("int16")), "one dtype"),
     ],

@@ -365,13 +365,23 @@ def test_a_patched_product_takes_the_reference(monkeypatch):
     assert (entry.implementation, "is patched" in entry.reason) == ("xla", True)
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize(
-    ("narrow", "channels", "backend"),
-    [("int8", 1, "native"), ("int8", 4, "native"), (FP8, 1, "xla"), (FP8, 4, "cudnn")],
+    ("narrow", "kernel", "backend"),
+    [
+        ("int8", (9, 1, 256), "native"),
+        ("int8", (961, 8, 256), "native"),
+        ("int8", (9, 16, 256), "native"),
+        ("int8", (9, 16, 16), "cudnn"),
+        ("int8", (9, 128, 256), "cudnn"),
+        (FP8, (9, 8, 256), "xla"),
+        (FP8, (9, 16, 256), "cudnn"),
+    ],
+    ids=str,
 )
-def test_what_auto_takes_for_narrow_groups(narrow, channels, backend):
-    f = partial(jco.quantized_conv, groups=16 // channels)
-    (entry,) = jco.explain(f, draw((2, 6, 16), narrow), draw((3, channels, 16), narrow))
+def test_what_auto_takes_for_groups(narrow, kernel, backend):
+    f = partial(jco.quantized_conv, groups=256 // kernel[1])
+    (entry,) = jco.explain(f, draw((2, 6, 256), narrow), draw(kernel, narrow))
     assert entry.implementation == backend
 
 

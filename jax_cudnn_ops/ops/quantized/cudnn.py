@@ -37,8 +37,8 @@ def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
 
 
 def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
-    if conv.groups > 1 and w.shape[-2] < operands.GROUP_TILE:
-        return f"cuDNN would pad each group to {operands.GROUP_TILE} channels"
+    if operands.has_thin_groups(conv, w):
+        return f"cuDNN is slow on groups of under {operands.TILE} channels"
     return None
 
 

@@ -35,7 +35,11 @@ def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
 
 def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
     """cuDNN multiplies faster, but it is slow to finish a sum and wastes work on few channels."""
-    (channels, features), products = w.shape[-2:], math.prod(w.shape[:-1])
+    if operands.has_thin_groups(conv, w):
+        return None
+    channels, features = w.shape[-2:]
+    spanned = min(conv.groups, -(-_WARP_FEATURES * conv.groups // max(features, 1)))
+    products = math.prod(w.shape[:-1]) * spanned
     is_narrow = channels <= 64 or (w.dtype == FLOAT8 and features <= 256 and products == channels)
     most = 1200 if is_narrow else 256
     return f"cuDNN is faster on these sums of over {most:,} products" if products > most else None
@@ -48,9 +52,9 @@ def convolve(
         return None
     if conv.groups > 1 and w.dtype == FLOAT8:  # As `vmap` makes them, with no terms.
         single = dataclasses.replace(conv, groups=1)
-        one = functools.partial(convolve, context, terms=terms, conv=single, **ending)
+        one: Any = functools.partial(convolve, context, terms=terms, conv=single, **ending)
         groups = (a.reshape(*a.shape[:-1], conv.groups, -1) for a in (x, w))
-        return lax.collapse(jax.vmap(one, -2, -2)(*groups), -2)  # type: ignore[arg-type]
+        return lax.collapse(jax.vmap(one, -2, -2)(*groups), -2)
     leaves, tree = jax.tree.flatten(terms)
 
     def call(x: Array, w: Array, *leaves: Array) -> Array:
@@ -63,7 +67,7 @@ def convolve(
 def _spans(w: Array, groups: int) -> Array:
     """The filters of each warp's features, over the span of channels that the warp reads."""
     channels, features = w.shape[-2:]
-    own = np.arange(features) // (features // groups) * channels  # Where each feature's start.
+    own = np.arange(features) // (features // groups) * channels  # Each feature's first channel.
     warps = np.arange(features) // _WARP_FEATURES
     needed = own[warps * _WARP_FEATURES] // _CHUNK * _CHUNK
     span = round_up(int((own + channels - needed).max()), _CHUNK)

@@ -1,6 +1,7 @@
 """Eight-bit operands in the forms that the tensor cores take, on cuDNN or on our kernel."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax_cudnn_ops.runtime import device
 
 STORED = (*EIGHT_BITS, BFLOAT16, FLOAT16, FLOAT32)
 """What the float32 steps after the sums read and write."""
-_TILE, GROUP_TILE = 16, 4  # Input channels: for the fastest kernels, and for any with groups.
+TILE, _GROUP_TILE = 16, 4  # Input channels: for the fastest kernels, and for any with groups.
 
 
 def lacks(dtype: np.dtype) -> str | None:
@@ -24,6 +25,11 @@ def lacks(dtype: np.dtype) -> str | None:
     if dtype == FLOAT8 and capability and capability < 8.9:
         return f"FP8 needs compute capability 8.9, not {capability}"
     return None
+
+
+def has_thin_groups(conv: Convolution, w: Any) -> bool:
+    """On these, cuDNN is slower even than the reference."""
+    return conv.groups > 1 and w.shape[-2] < TILE
 
 
 def storable(x: Array) -> Array:
@@ -43,7 +49,7 @@ def arrange(x: Array, w: Array, conv: Convolution) -> tuple[Array, Array, Convol
         image = stem.unfold_image(x, conv.window)
         return image, stem.unfold_kernel(w), unfolded
     channels = w.shape[-2]
-    if missing := round_up(channels, _TILE if conv.groups == 1 else GROUP_TILE) - channels:
+    if missing := round_up(channels, TILE if conv.groups == 1 else _GROUP_TILE) - channels:
         grouped = x.reshape(*x.shape[:-1], conv.groups, channels)
         x = lengthen(grouped, -1, missing).reshape(*x.shape[:-1], -1)
         w = lengthen(w, -2, missing)
