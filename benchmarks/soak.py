@@ -34,9 +34,10 @@ def ctc(x):
     return jco.ctc_loss(x, jnp.zeros(x.shape[:2]), labels, 0 * labels)
 
 
-def quantized(x):
-    kernel = (np.arange(96).reshape(3, 8, 4) * 37 % 255 - 127).astype("int8")
-    return jco.quantized_conv(jco.quantize(x, 1 / 32, implementation="xla"), kernel, 1e-3)
+def quantized(groups: int, x):
+    kernel = (np.arange(96).reshape(3, 8 // groups, -1) * 37 % 255 - 127).astype("int8")
+    narrow = jco.quantize(x, 1 / 32, implementation="xla")
+    return jco.quantized_conv(narrow, kernel, 1e-3, groups=groups)
 
 
 def recurrent(cell: Function, gates: int, x):
@@ -52,9 +53,10 @@ OPS = [
     ("cudnn", partial(jco.local_response_norm, size=3, alpha=1.0)),
     ("cudnn", partial(jco.avg_pool, window_shape=(2,))),
     ("cudnn", ctc),
-    ("cudnn", quantized),
+    ("cudnn", partial(quantized, 1)),
     ("cudnn", partial(recurrent, jco.lstm, 4)),
     ("native", partial(recurrent, jco.gru, 3)),
+    ("native", partial(quantized, 2)),
     ("native", partial(jco.max_pool, window_shape=(3,))),
     ("native", lambda x: jco.batch_norm(x)[0]),
 ]
