@@ -109,8 +109,9 @@ def test_no_option_makes_a_refused_convolution_an_error_under_accelerate(attach,
     attach(lambda program: "no engine")
     f = jco.accelerate(lambda x: CONVOLUTIONS[kind](x, 3))
     with jco.options(implementation=option):
-        assert not programs(lower_for_cuda(f, X))
-        (entry,) = jco.explain(f, X)
+        text, (entry,) = lower_for_cuda(f, X), jco.explain(f, X)
+    assert not programs(text)
+    assert ("stablehlo.convolution" in text) == (kind != "int8")  # XLA would refuse that one.
     assert (entry.implementation, "no engine" in entry.reason) == ("xla", True)
 
 

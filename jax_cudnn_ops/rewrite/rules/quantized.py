@@ -11,11 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cudnn_ops.core import BFLOAT16, FLOAT32, XLA, Context, settings
+from jax_cudnn_ops.core import BFLOAT16, FLOAT32, XLA, Context
 from jax_cudnn_ops.ops.common.activations import IDENTITY, Activation
 from jax_cudnn_ops.ops.quantized import primitives
 from jax_cudnn_ops.ops.quantized.api import choose_for
-from jax_cudnn_ops.ops.quantized.cudnn import unsupported
 from jax_cudnn_ops.ops.quantized.reference import INT8, INT32, MOST_TERMS, Terms
 from jax_cudnn_ops.rewrite import layouts
 from jax_cudnn_ops.rewrite.graph import CAST, Graph, Mismatch, dtype_of, require, shape_of
@@ -124,11 +123,7 @@ def _operands(lhs: Array, rhs: Array, call: Call, dtype: np.dtype) -> tuple[Arra
     if max(call.lhs_dilation) > 1:
         gaps = [(0, 0, step - 1) for step in (1, *call.lhs_dilation, 1)]
         x = lax.pad(x, jnp.zeros_like(x, shape=()), gaps)
-    # Under "cudnn" too, what cuDNN cannot run must go to the reference and not back to XLA.
-    is_lenient = settings.ambient.value.implementation == "cudnn" and unsupported(
-        call.forward, w, dtype
-    )
-    return x, w, choose_for("auto" if is_lenient else None, x, w, call.forward, dtype)
+    return x, w, choose_for(None, x, w, call.forward, dtype)
 
 
 def _fused(
