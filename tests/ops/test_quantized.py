@@ -14,6 +14,7 @@ from support.harness import (
     assert_close,
     launches,
     lower_for_cuda,
+    lowered_on,
     normal,
     on_gpu,
     programs,
@@ -374,6 +375,9 @@ def test_a_patched_product_takes_the_reference(monkeypatch):
         ("int8", (9, 16, 256), "native"),
         ("int8", (9, 16, 16), "cudnn"),
         ("int8", (9, 128, 256), "cudnn"),
+        ("int8", (2, 128, 256), "native"),
+        ("int8", (2, 128, 192), "cudnn"),
+        ("int8", (33, 128, 256), "native"),
         (FP8, (9, 8, 256), "xla"),
         (FP8, (9, 16, 256), "cudnn"),
     ],
@@ -383,6 +387,23 @@ def test_what_auto_takes_for_groups(narrow, kernel, backend):
     f = partial(jco.quantized_conv, groups=256 // kernel[1])
     (entry,) = jco.explain(f, draw((2, 6, 256), narrow), draw(kernel, narrow))
     assert entry.implementation == backend
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("kernel", "alone", "mapped"), [((9, 8, 20), "cudnn", "xla"), ((9, 64, 8), "native", "cudnn")]
+)
+def test_auto_judges_the_groups_that_vmap_makes(kernel, alone, mapped):
+    x, kernels = draw((8, 2, 6, kernel[1])), draw((8, *kernel))
+    assert lowered_on(lambda *xs: jco.quantized_conv(*xs), x[0], kernels[0]) == {alone}
+    assert lowered_on(jax.vmap(jco.quantized_conv), x, kernels) == {mapped}
+
+
+def test_the_length_of_an_int8_sum_must_be_static():
+    (c,) = jax.export.symbolic_shape("c")
+    x, kernel = (jax.ShapeDtypeStruct(shape, "int8") for shape in [(2, 6, c), (3, c, 16)])
+    with pytest.raises(ValueError, match="window and input channels must be static"):
+        jax.eval_shape(jco.quantized_conv, x, kernel)
 
 
 @pytest.mark.parametrize(

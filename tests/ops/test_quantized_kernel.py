@@ -60,6 +60,7 @@ def test_sums(shape, kernel, geometry, narrow):
         ((1, 7, 216), (1, 3, 72), dict(padding=0)),
         ((1, 14, 13, 6), (7, 7, 3, 8), dict(padding=3, strides=2)),
         on_gpu((8, 28, 28, 256), (3, 3, 8, 256), dict(padding=1)),
+        on_gpu((8, 112, 112, 32), (3, 3, 1, 32), dict(padding=1)),
         on_gpu((4, 56, 56, 144), (7, 7, 1, 144), dict(padding=3)),
         on_gpu((2, 8, 16, 16, 200), (3, 3, 3, 40, 120), dict(padding=1)),
     ],

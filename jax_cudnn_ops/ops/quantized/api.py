@@ -124,7 +124,13 @@ def quantized_conv(
     if vector_size is not None:
         images = _Vectors.of(x, kernel.shape, groups, vector_size)
     window = checks.window(_OP, x, kernel, images, groups, strides, padding, dilation)
-    if x.dtype == INT8 and (count := math.prod(kernel.shape[:-1])) > MOST_TERMS:
+    count = math.prod(kernel.shape[:-1])
+    if x.dtype == INT8 and jax.export.is_symbolic_dim(count):
+        raise ValueError(
+            f"{_OP}: an int8 kernel's window and input channels must be static, or a sum could "
+            f"overflow int32, got {kernel.shape}. Export it for each of those sizes."
+        )
+    if x.dtype == INT8 and count > MOST_TERMS:
         raise ValueError(
             f"{_OP}: a sum may have at most {MOST_TERMS:,} int8 products, or it could overflow "
             f"int32, got {count:,} from kernel {kernel.shape}. Split the input channels."

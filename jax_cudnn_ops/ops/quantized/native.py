@@ -15,7 +15,7 @@ from jax_cudnn_ops.ops.common.activations import Activation
 from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.convolution.tiling import axes_of
-from jax_cudnn_ops.ops.quantized import operands
+from jax_cudnn_ops.ops.quantized import cudnn, operands
 from jax_cudnn_ops.ops.quantized.reference import FLOAT8, INT32, Terms, sum_dtype
 from jax_cudnn_ops.runtime import custom_call, device, kernels, map_shards
 
@@ -35,11 +35,13 @@ def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
 
 def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
     """cuDNN multiplies faster, but it is slow to finish a sum and wastes work on few channels."""
-    if operands.has_thin_groups(conv, w):
+    if operands.has_thin_groups(conv, w) or cudnn.unsupported(conv, w, dtype):
         return None
     channels, features = w.shape[-2:]
-    spanned = min(conv.groups, -(-_WARP_FEATURES * conv.groups // max(features, 1)))
-    products = math.prod(w.shape[:-1]) * spanned
+    # The most groups that one warp's features belong to.
+    each = max(features // conv.groups, 1)
+    spanned = (_WARP_FEATURES + 2 * each - math.gcd(_WARP_FEATURES, each) - 1) // each
+    products = math.prod(w.shape[:-1]) * min(spanned, conv.groups)
     is_narrow = channels <= 64 or (w.dtype == FLOAT8 and features <= 256 and products == channels)
     most = 1200 if is_narrow else 256
     return f"cuDNN is faster on these sums of over {most:,} products" if products > most else None

@@ -16,6 +16,7 @@ from jax_cudnn_ops.core import (
     Backend,
     Context,
     Op,
+    UnsupportedError,
     jvp_of,
     saveable,
     spread,
@@ -47,22 +48,25 @@ def _(x: Array, scale: Array, **params: Any) -> Array:
     return quantize(spread(x, *jnp.broadcast_shapes(x.shape[:1], scale.shape[:1])), scale, **params)
 
 
-def _bare(run: Any, context: Context, x: Array, w: Array, *, conv: Convolution) -> Array:
+def _bare(module: Any, context: Context, x: Array, w: Array, *, conv: Convolution) -> Array:
     dtype = reference.sum_dtype(x.dtype)
-    return run(context, x, w, Terms(), conv=conv, function=IDENTITY, dtype=dtype)
+    # `vmap` may have made groups since the backend was chosen.
+    if not context.is_required and (reason := module.slower(conv, w, dtype)):
+        raise UnsupportedError(reason)
+    return module.convolve(context, x, w, Terms(), conv=conv, function=IDENTITY, dtype=dtype)
 
 
 def _fused(
-    run: Any, context: Context, x: Array, w: Array, terms: Terms, **params: Any
+    module: Any, context: Context, x: Array, w: Array, terms: Terms, **params: Any
 ) -> Array | None:
     if params["dtype"] not in STORED:
         return None
-    return run(context, x, w, storable_terms(terms), **params)
+    return module.convolve(context, x, w, storable_terms(terms), **params)
 
 
-def _on_each_backend(adapter: Any) -> list[Backend]:
-    runs = dict(native=native.convolve, cudnn=cudnn.convolve)
-    return [Backend(name, functools.partial(adapter, run)) for name, run in runs.items()]
+def _on_each_backend(run: Any) -> list[Backend]:
+    modules = dict(native=native, cudnn=cudnn)
+    return [Backend(name, functools.partial(run, module)) for name, module in modules.items()]
 
 
 _sums = AnyDtypeOp("quantized_convolution", reference.sums, _on_each_backend(_bare))
