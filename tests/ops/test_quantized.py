@@ -368,24 +368,31 @@ def test_a_patched_product_takes_the_reference(monkeypatch):
 
 @pytest.mark.every_case
 @pytest.mark.parametrize(
-    ("narrow", "kernel", "backend"),
+    ("narrow", "kernel", "groups", "backend"),
     [
-        ("int8", (9, 1, 256), "native"),
-        ("int8", (961, 8, 256), "native"),
-        ("int8", (9, 16, 256), "native"),
-        ("int8", (9, 16, 16), "cudnn"),
-        ("int8", (9, 128, 256), "cudnn"),
-        ("int8", (2, 128, 256), "native"),
-        ("int8", (2, 128, 192), "cudnn"),
-        ("int8", (33, 128, 256), "native"),
-        (FP8, (9, 8, 256), "xla"),
-        (FP8, (9, 16, 256), "cudnn"),
+        ("int8", (1, 256, 1024), 1, "native"),
+        ("int8", (1, 512, 128), 1, "cudnn"),
+        ("int8", (9, 64, 64), 1, "native"),
+        ("int8", (9, 128, 64), 1, "cudnn"),
+        ("int8", (1, 64, 60), 1, "cudnn"),
+        (FP8, (1, 512, 128), 1, "native"),
+        (FP8, (1, 512, 1024), 1, "cudnn"),
+        ("int8", (9, 1, 256), 256, "native"),
+        ("int8", (961, 8, 256), 32, "native"),
+        ("int8", (9, 16, 256), 16, "native"),
+        ("int8", (9, 16, 16), 16, "cudnn"),
+        ("int8", (9, 128, 256), 2, "cudnn"),
+        ("int8", (2, 128, 256), 2, "native"),
+        ("int8", (2, 128, 192), 2, "cudnn"),
+        ("int8", (33, 128, 256), 2, "native"),
+        (FP8, (9, 8, 256), 32, "xla"),
+        (FP8, (9, 16, 256), 16, "cudnn"),
     ],
     ids=str,
 )
-def test_what_auto_takes_for_groups(narrow, kernel, backend):
-    f = partial(jco.quantized_conv, groups=256 // kernel[1])
-    (entry,) = jco.explain(f, draw((2, 6, 256), narrow), draw(kernel, narrow))
+def test_what_auto_takes(narrow, kernel, groups, backend):
+    x = draw((2, 9, groups * kernel[1]), narrow)
+    (entry,) = jco.explain(partial(jco.quantized_conv, groups=groups), x, draw(kernel, narrow))
     assert entry.implementation == backend
 
 
@@ -404,26 +411,6 @@ def test_the_length_of_an_int8_sum_must_be_static():
     x, kernel = (jax.ShapeDtypeStruct(shape, "int8") for shape in [(2, 6, c), (3, c, 16)])
     with pytest.raises(ValueError, match="window and input channels must be static"):
         jax.eval_shape(jco.quantized_conv, x, kernel)
-
-
-@pytest.mark.parametrize(
-    ("narrow", "kernel", "backend"),
-    [
-        ("int8", (1, 256, 1024), "native"),
-        ("int8", (1, 512, 128), "cudnn"),
-        ("int8", (9, 64, 64), "native"),
-        ("int8", (9, 128, 64), "cudnn"),
-        ("int8", (1, 64, 60), "cudnn"),
-        (FP8, (1, 512, 128), "native"),
-        (FP8, (1, 512, 1024), "cudnn"),
-    ],
-    ids=str,
-)
-def test_auto_takes_our_kernel_for_short_sums(narrow, kernel, backend):
-    (entry,) = jco.explain(
-        jco.quantized_conv, draw((2, 9, kernel[1]), narrow), draw(kernel, narrow)
-    )
-    assert entry.implementation == backend
 
 
 @eight_bits

@@ -16,11 +16,12 @@ from jax_cudnn_ops.ops.common.shapes import round_up
 from jax_cudnn_ops.ops.convolution.reference import Convolution
 from jax_cudnn_ops.ops.convolution.tiling import axes_of
 from jax_cudnn_ops.ops.quantized import cudnn, operands
+from jax_cudnn_ops.ops.quantized.operands import TILE
 from jax_cudnn_ops.ops.quantized.reference import FLOAT8, INT32, Terms, sum_dtype
 from jax_cudnn_ops.runtime import custom_call, device, kernels, map_shards
 
 _WARPS, _WARP_PIXELS, _WARP_FEATURES, _LANE_FEATURES = 4, 32, 64, 8
-_STEP, _CHUNK = 64, 16  # Products of a sum that a warp and a lane take at once.
+_STEP = 64  # Products of a sum.
 
 
 def unsupported(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
@@ -71,9 +72,9 @@ def _spans(w: Array, groups: int) -> Array:
     channels, features = w.shape[-2:]
     own = np.arange(features) // (features // groups) * channels  # Each feature's first channel.
     warps = np.arange(features) // _WARP_FEATURES
-    needed = own[warps * _WARP_FEATURES] // _CHUNK * _CHUNK
-    span = round_up(int((own + channels - needed).max()), _CHUNK)
-    starts = np.minimum(needed, round_up(groups * channels, _CHUNK) - span)
+    needed = own[warps * _WARP_FEATURES] // TILE * TILE
+    span = round_up(int((own + channels - needed).max()), TILE)
+    starts = np.minimum(needed, round_up(groups * channels, TILE) - span)
     rows = jnp.arange(span, dtype=INT32)[:, None] + (starts - own).astype(INT32)[None]
     at = w.at[..., rows, jnp.arange(features, dtype=INT32)]
     return at.get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -115,7 +116,7 @@ def _launch(
     y = ShapeDtypeStruct(conv.shape_of("y", dict(x=x, w=w)), dtype)
     (*pixels, features), group_channels = y.shape, w.shape[-2]
     if conv.groups > 1:
-        x, w = operands.lengthen(x, -1, -x.shape[-1] % _CHUNK), _spans(w, conv.groups)
+        x, w = operands.lengthen(x, -1, -x.shape[-1] % TILE), _spans(w, conv.groups)
     if max(features, math.prod(w.shape[:-1])) >= 2**24:
         raise UnsupportedError("the kernel takes under 2^24 features, and products in a sum")
     axes = axes_of(conv.window, is_transposed=False)
