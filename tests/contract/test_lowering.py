@@ -110,6 +110,30 @@ def test_symbolic_batch_takes_the_reference(row):
 
 
 @pytest.mark.cpu
+@pytest.mark.by_family
+@pytest.mark.parametrize("row", TRANSFORMED, ids=str)
+def test_a_mapped_axis_may_be_symbolic(row):
+    inputs, (count,) = row.inputs(), jax.export.symbolic_shape("count")
+    # JAX refuses a symbolic number of groups, which a mapped float kernel would make.
+    shared = 1 if row.name.startswith("conv") else None
+    axes = tuple(None if i == shared else 0 for i in range(len(inputs)))
+    pairs = list(zip(inputs, axes, strict=True))
+    types = [x if a is None else jax.ShapeDtypeStruct((count, *x.shape), x.dtype) for x, a in pairs]
+    batch, mapped = (
+        [x if a is None else np.stack([x, x]) for x, a in pairs],
+        jax.vmap(row.call, axes),
+    )
+
+    def step(*inputs):
+        return value_and_pullback(mapped, inputs, mapped(*inputs))
+
+    exported = jax.export.export(jax.jit(step), platforms=["cpu", "cuda"])(*types)
+    y, gradients = jax.jit(exported.call)(*batch)
+    assert_close(y[1], row.value(*inputs))
+    assert_close(gradients, jax.jit(step)(*batch)[1])
+
+
+@pytest.mark.cpu
 def test_symbolic_image_sizes():
     def f(x):
         y = jco.max_pool(jco.conv(x, np.ones((3, 3, 2, 2), "f"), strides=2), (2, 2), 2, "SAME")

@@ -89,7 +89,7 @@ def batch(solve: Any, *operands: Array, conv: Convolution, wanted: str, context:
     if size == 0:
         empty = {role: spread(x, 0) for role, x in known.items()}
         return jax.vmap(lambda known: solve(conv, known, XLA))(empty)
-    if "w" in known and len(known["w"]) == 1:
+    if "w" in known and known["w"].shape[0] == 1:
         items = known["y" if wanted == "x" else "x"].shape[1]
         result = solve(conv, {role: lax.collapse(x, 0, 2) for role, x in known.items()}, context)
         return result.reshape(size, items, *result.shape[1:])
@@ -164,10 +164,10 @@ def _fused_batch(
     operands = (x, w, *addends)
     (size,) = jnp.broadcast_shapes(*(a.shape[:1] for a in operands))
     residual = (*x.shape[:2], *params["conv"].window.output_sizes, w.shape[-1])
-    if len(w) == 1 and all(a.shape == residual or a.size == w.shape[-1] for a in addends):
+    if w.shape[0] == 1 and all(a.shape == residual or a.size == w.shape[-1] for a in addends):
         results = op(*(lax.collapse(a, 0, 2) for a in operands), context=context, **params)
         return jax.tree.map(lambda y: y.reshape(*x.shape[:2], *y.shape[1:]), results)
-    axes = [0 if len(a) == size else None for a in operands]
+    axes = [0 if a.shape[0] == size else None for a in operands]
     mapped = (a[0] if axis is None else a for a, axis in zip(operands, axes, strict=True))
     return jax.vmap(functools.partial(unfused, context, **params), axes)(*mapped)
 

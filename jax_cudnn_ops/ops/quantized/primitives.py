@@ -111,10 +111,11 @@ def _(x: Array, w: Array, terms: Terms, *, context: Context, **params: Any) -> A
     """With shared weights, a mapped axis is more batch."""
     operands, residual = (x, w, terms), terms.residual
     weights = jax.tree.leaves((w, terms._replace(residual=None)))
-    if all(len(a) == 1 for a in weights) and (residual is None or len(residual) == len(x)):
+    are_shared = all(a.shape[0] == 1 for a in weights)
+    if are_shared and (residual is None or residual.shape[0] == x.shape[0]):
         images, terms = jax.tree.map(lambda a: lax.collapse(a, 0, 2), (x, terms))
         y = convolve(images, w[0], terms, context=context, **params)
         return y.reshape(*x.shape[:2], *y.shape[1:])
-    axes = jax.tree.map(lambda a: None if len(a) == 1 else 0, operands)
-    mapped = jax.tree.map(lambda a: a[0] if len(a) == 1 else a, operands)
+    axes = jax.tree.map(lambda a: None if a.shape[0] == 1 else 0, operands)
+    mapped = jax.tree.map(lambda a: a[0] if a.shape[0] == 1 else a, operands)
     return jax.vmap(functools.partial(_unfused, context, **params), axes)(*mapped)

@@ -21,6 +21,7 @@ from jax_cudnn_ops.core import (
     settings,
     sharding,
 )
+from jax_cudnn_ops.core.backend import require_static
 from jax_cudnn_ops.core.vjp import over_groups
 from jax_cudnn_ops.ops.scan import derivative, native
 from jax_cudnn_ops.ops.scan.graph import plain_step
@@ -89,11 +90,16 @@ def _jvp(operands: Any, tangents: Any, *, context: Context, loop: Loop) -> Any:
 
 
 def _differentiate(operands: Any, tangents: Any, context: Context, loop: Loop) -> Any:
+    plain = functools.partial(reference, loop=loop)
     moving = functions.moving_leaves(operands, tangents)
+    sizes = [size for x in jax.tree.leaves(operands) for size in x.shape]
+    if not context.is_required and any(map(jax.export.is_symbolic_dim, sizes)):  # From `vmap`.
+        return jvp_of(plain, operands, tangents)
+    require_static(sizes)
     try:
         passes = derivative.passes(loop, moving)
     except (NotImplementedError, AssertionError, ValueError):  # Forward mode may still work.
-        return jvp_of(functools.partial(reference, loop=loop), operands, tangents)
+        return jvp_of(plain, operands, tangents)
     if steps := _steps_to_repeat(context, passes, moving):
         run = functools.partial(scan, context=context)
         whole = functools.partial(run, loop=derivative.unrolled(loop, steps))
@@ -102,7 +108,7 @@ def _differentiate(operands: Any, tangents: Any, context: Context, loop: Loop) -
         if context.record:
             context.record.passed_over.append(("native", f"in its gradient, {reason}"))
             context.record.taken.add("xla")
-        return jvp_of(functools.partial(reference, loop=loop), operands, tangents)
+        return jvp_of(plain, operands, tangents)
     carry, ys = saveable(scan(*operands, context=context, loop=passes.forward), context)
     count = len(passes.moves) - loop.num_carry
     params = dict(kernels=context, loop=loop, moving=moving, groups=0)
@@ -157,14 +163,14 @@ def _transpose(cotangents: Any, operands: Any, **params: Any) -> Any:
 
 @functools.partial(scan.def_batch, broadcasts=True)
 def _batch(consts: Arrays, init: Arrays, xs: Arrays, *, context: Context, loop: Loop) -> Any:
-    mapped = max((*consts, *init, *xs), key=lambda x: len(x) != 1)
+    mapped = max((*consts, *init, *xs), key=lambda x: x.shape[0] != 1)
 
     def spread(x: jax.Array) -> jax.Array:
         """Unlike a broadcast, it shards the new axis as `vmap` does."""
-        return x if len(x) == len(mapped) else jax.vmap(lambda _: x[0])(mapped)
+        return x if x.shape[0] == mapped.shape[0] else jax.vmap(lambda _: x[0])(mapped)
 
     operands = consts, list(map(spread, init)), xs
-    loop = _mapped(loop, tuple(map(jax.typeof, jax.tree.leaves(operands))), len(mapped))
+    loop = _mapped(loop, tuple(map(jax.typeof, jax.tree.leaves(operands))), mapped.shape[0])
     return scan(*operands, context=context, loop=loop)
 
 
@@ -175,7 +181,7 @@ def _mapped(loop: Loop, types: tuple[Any, ...], size: int) -> Loop:
     axes = loop.operands([0 if x.shape[0] == size else None for x in types])
 
     def step(*operands: Arrays) -> tuple[Arrays, Arrays]:
-        shared = jax.tree.map(lambda x: x if len(x) == size else x[0], operands)
+        shared = jax.tree.map(lambda x: x if x.shape[0] == size else x[0], operands)
         return jax.vmap(loop.step, axes)(*shared)
 
     xs = [mapped_aval(loop.length, min(loop.axis + 1, x.ndim - 1), x) for x in xs]
