@@ -97,21 +97,23 @@ def _replace(graph: Graph, match: Match, anchor: JaxprEqn) -> None:
     region = graph.between(match.operands, match.results)
     try:
         _check(graph, match, region)
-        graph.replace(region, _call(graph, match, region, anchor))
+        call = _needed_call if match.is_needed else _call
+        graph.replace(region, call(graph, match, region, anchor))
     except (Mismatch, UnsupportedError) as refusal:
         if match.fallback is not None:
             _replace(graph, match.fallback, anchor)
-        elif match.is_needed and not _is_auto():
-            with settings.options(implementation="auto"):
-                _replace(graph, match, anchor)
         elif isinstance(refusal, UnsupportedError):
             raise NearMiss(match.op, refusal.limit, *match.operands[:2]) from None
         else:
             raise
 
 
-def _is_auto() -> bool:
-    return settings.ambient.value.implementation == "auto"
+def _needed_call(graph: Graph, match: Match, *place: Any) -> JaxprEqn:
+    """What the backend in the options refuses runs as under `"auto"`."""
+    with contextlib.suppress(UnsupportedError):
+        return _call(graph, match, *place)
+    with settings.options(implementation="auto"):
+        return _call(graph, match, *place)
 
 
 def note_left_alone(miss: NearMiss, eqn: JaxprEqn) -> None:
@@ -163,7 +165,8 @@ def _call(graph: Graph, match: Match, region: Sequence[JaxprEqn], anchor: JaxprE
     params, wanted = tuple(match.params.items()), None if match.keeps_types else outputs
     with anchor.ctx.manager:
         # Lowering builds all plans side by side, and under "auto" it can still take the reference.
-        asks_gpu = not (_is_auto() and (match.is_harmless or match.is_needed))
+        is_auto = settings.ambient.value.implementation == "auto"
+        asks_gpu = not (is_auto and (match.is_harmless or match.is_needed))
         f, record = _replacement(match.function, params, inputs, wanted, asks_gpu, setting())
         decision = record.decision()
         may_gain = Need.GRADIENT in record.needs or (match.is_worthwhile and not record.request)

@@ -191,6 +191,13 @@ def test_what_cudnn_leaves_runs_on_the_reference(option, inputs, groups):
     np.testing.assert_array_equal(found, on_the_cpu(f, *inputs))
 
 
+@pytest.mark.cpu
+def test_a_window_that_cudnn_refuses_keeps_its_steps_on_our_kernel(cudnn):
+    f = jco.accelerate(lambda x, w: conv(x, w).astype("f") * SCALE.repeat(2))
+    (launch,) = launches(lower_for_cuda(f, X, W.repeat(11, 0).repeat(2, -1)))
+    assert "kScales = 8;" in launch["source"]
+
+
 def test_a_policy_that_saves_convolutions_saves_the_sums():
     def calls(policy):
         f = jax.checkpoint(lambda scale: jnp.tanh(conv(X, W) * scale).sum(), policy=policy)
