@@ -1,7 +1,7 @@
 """`quantize`, and convolutions of int8 and FP8."""
 
 import json
-from functools import partial
+from functools import partial, partialmethod
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from support.harness import (
 from support.rows.pointwise import ACTIVATIONS
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.runtime import Graph
 
 
 @skip_auto
@@ -225,16 +226,60 @@ def test_results_round_to_even_and_saturate(narrow, dtype, implementation):
         assert_equal(wide(found), rounded(wide(x) * scale, dtype))
 
 
+@pytest.fixture(params=[[], [4]], ids=["fastest", "other-engine"])
+def each_engine(request, monkeypatch, cudnn):
+    """On Hopper, engine 4 heads cuDNN's list. Timing can take the next, as this makes it do."""
+    monkeypatch.setattr(Graph, "step", partialmethod(Graph.step, avoid=request.param))
+    jax.clear_caches()
+    yield request.param
+    jax.clear_caches()
+
+
+def check_is_one_plan(f, *inputs, avoid):
+    (program,) = map(json.loads, programs(lower_for_cuda(f, *inputs)))
+    plan = program["steps"][0]["plan"]
+    assert (len(plan["tensors"]), plan["parameters"].get("avoid")) == (len(inputs) + 1, avoid)
+
+
 @pytest.mark.gpu
 @eight_bits
 @pytest.mark.parametrize("window", [1, 3])
-def test_a_timed_plan_saturates_too(narrow, window, cudnn):
+def test_a_timed_plan_saturates_too(narrow, window, each_engine):
     """At this size cuDNN's engines compete, and each has a store of its own."""
     x, kernel = np.ones((16, 28, 28, 128), narrow), np.ones((window, window, 128, 64), narrow)
-    scale = np.tile(np.array([2**-7, 8, -8, np.inf], "f"), 16)
-    found = jco.quantized_conv(x, kernel, scale, padding="VALID", dtype=narrow)
-    expected = rounded(128 * window**2 * scale, narrow)
+    scale = np.tile(np.array([2**-7, 8, -8, np.inf, np.nan, -np.inf, 2**-8, 3 * 2**-8], "f"), 8)
+    f = partial(jco.quantized_conv, padding="VALID", dtype=narrow)
+    found, expected = f(x, kernel, scale), rounded(128 * window**2 * scale, narrow)
     assert_equal(wide(found), np.broadcast_to(expected, found.shape))
+    check_is_one_plan(f, x, kernel, scale, avoid=each_engine)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "kernel", "geometry"),
+    [
+        ((2, 15, 15, 192), (3, 3, 192, 320), dict(padding=1, strides=2)),
+        ((2, 400, 160), (5, 160, 144), dict(padding=[(8, 0)], dilation=2)),
+        ((1, 6, 9, 9, 144), (2, 3, 3, 144, 80), dict(padding=1)),
+    ],
+    ids=str,
+)
+def test_a_timed_plan_on_channels_that_fill_no_tile(shape, kernel, geometry, each_engine):
+    x, kernel = draw(shape, FP8), draw(kernel, FP8, 1)
+    x[0, 3] = np.nan
+    expected = sums(x, kernel, **geometry)
+    residual, scale = draw(expected.shape, FP8, 2), np.sign(normal(kernel.shape[-1])) / 32
+
+    def f(x, kernel, scale, residual):
+        after = dict(residual=residual, activation="relu")
+        return jco.quantized_conv(x, kernel, scale, **after, **geometry)
+
+    found = f(x, kernel, scale, residual)
+    expected = np.maximum(expected * scale + wide(residual), 0)
+    assert_equal(np.isnan(found), np.isnan(expected))
+    # As in `check_sums`, but the zeros lower the mean to which the tolerance is relative.
+    assert_close(np.nan_to_num(found), np.nan_to_num(expected), 6e-3)
+    check_is_one_plan(f, x, kernel, scale, residual, avoid=each_engine)
 
 
 @skip_auto

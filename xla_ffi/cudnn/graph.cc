@@ -16,8 +16,11 @@ namespace jax_cudnn_ops {
 namespace {
 
 // As in XLA, all candidates that come compiled enter the timing. Each of the others takes a third
-// of a second or more to build, so it enters only from so near the top of the list.
-constexpr size_t kWorthCompiling = 3;
+// of a second or more to build, so it enters only from so near the top of the list. In eight bits
+// the top is a poor guess: the fifth plan in int8, or the seventh in FP8, can be twice as fast.
+size_t WorthCompiling(cudnnDataType_t data) {
+  return data == CUDNN_DATA_FP8_E4M3 ? 7 : data == CUDNN_DATA_INT8 ? 5 : 3;
+}
 
 std::atomic<int64_t> loaded = 0;
 
@@ -95,7 +98,8 @@ class GraphPlan : public Plan {
 // The plans that cuDNN offers for a request, best first by its own guess.
 class Candidates {
  public:
-  explicit Candidates(const PlanRequest& request) {
+  explicit Candidates(const PlanRequest& request)
+      : worth_compiling_(WorthCompiling(request.tensors.at(0).type.cudnn)) {
     const Json& parameters = request.parameters;
     const auto wide = request.tensors.at(0).type.cudnn == CUDNN_DATA_DOUBLE ? fe::DataType_t::DOUBLE
                                                                             : fe::DataType_t::FLOAT;
@@ -140,7 +144,7 @@ class Candidates {
     if (0 <= known && known < count && Build(known).is_good()) return known;
     std::vector<int64_t> built;
     for (int64_t index = BuildFirst(); index < count; ++index) {
-      if (built.size() >= kWorthCompiling && NeedsCompiling(index)) continue;
+      if (built.size() >= worth_compiling_ && NeedsCompiling(index)) continue;
       if (Build(index).is_good()) built.push_back(index);
     }
     const auto enqueue = [&](int64_t index, const Launch& launch) {
@@ -178,6 +182,7 @@ class Candidates {
   }
 
   const std::shared_ptr<fe::graph::Graph> graph_ = std::make_shared<fe::graph::Graph>();
+  const size_t worth_compiling_;
   std::vector<int64_t> avoided_;
   bool is_convolution_ = false;
   int64_t largest_stride_ = 1;
