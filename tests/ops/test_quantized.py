@@ -420,7 +420,7 @@ def test_a_patched_product_takes_the_reference(monkeypatch):
         ("int8", (9, 64, 64), 1, "native"),
         ("int8", (9, 128, 64), 1, "cudnn"),
         ("int8", (1, 64, 60), 1, "cudnn"),
-        (FP8, (1, 512, 128), 1, "native"),
+        (FP8, (1, 512, 128), 1, "cudnn"),
         (FP8, (1, 512, 1024), 1, "cudnn"),
         ("int8", (9, 1, 256), 256, "native"),
         ("int8", (961, 8, 256), 32, "native"),

@@ -43,8 +43,7 @@ def slower(conv: Convolution, w: Any, dtype: np.dtype) -> str | None:
     each = max(features // conv.groups, 1)
     spanned = (_WARP_FEATURES + 2 * each - math.gcd(_WARP_FEATURES, each) - 1) // each
     products = math.prod(w.shape[:-1]) * min(spanned, conv.groups)
-    is_narrow = channels <= 64 or (w.dtype == FLOAT8 and features <= 256 and products == channels)
-    most = 1200 if is_narrow else 256
+    most = 1200 if channels <= 64 else 256
     return f"cuDNN is faster on these sums of over {most:,} products" if products > most else None
 
 

@@ -28,7 +28,7 @@ def lacks(dtype: np.dtype) -> str | None:
 
 
 def has_thin_groups(conv: Convolution, w: Any) -> bool:
-    """On these, cuDNN is slower even than the reference."""
+    """On most of these, cuDNN is slower even than the reference."""
     return conv.groups > 1 and w.shape[-2] < TILE
 
 
