@@ -119,10 +119,8 @@ def test_a_mapped_axis_may_be_symbolic(row):
     axes = tuple(None if i == shared else 0 for i in range(len(inputs)))
     pairs = list(zip(inputs, axes, strict=True))
     types = [x if a is None else jax.ShapeDtypeStruct((count, *x.shape), x.dtype) for x, a in pairs]
-    batch, mapped = (
-        [x if a is None else np.stack([x, x]) for x, a in pairs],
-        jax.vmap(row.call, axes),
-    )
+    batch = [x if a is None else np.stack([x, x]) for x, a in pairs]
+    mapped = jax.vmap(row.call, axes)
 
     def step(*inputs):
         return value_and_pullback(mapped, inputs, mapped(*inputs))
