@@ -17,7 +17,7 @@ namespace {
 
 // As in XLA, all candidates that come compiled enter the timing. Each of the others takes a third
 // of a second or more to build, so it enters only from so near the top of the list. In eight bits
-// the top is a poor guess: the fifth plan in int8, or the seventh in FP8, can be twice as fast.
+// the top is a poor guess: the fifth plan in int8, or the seventh in FP8, can be the fastest.
 size_t WorthCompiling(cudnnDataType_t data) {
   return data == CUDNN_DATA_FP8_E4M3 ? 7 : data == CUDNN_DATA_INT8 ? 5 : 3;
 }
